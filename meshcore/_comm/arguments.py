@@ -1,0 +1,100 @@
+"""Checks of a collective's arguments, made before any traffic."""
+
+from collections.abc import Collection, Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from meshcore._shapes import as_integer
+from meshcore._wording import listed
+from meshcore.errors import MeshError
+
+
+def check_tensor(t: object, name: str, devices: Collection[torch.device] | None) -> None:
+    """`devices` is None where any will do."""
+    if type(t) is not Tensor:
+        if not isinstance(t, Tensor):
+            raise MeshError(f"{name} must be a tensor, got {type(t).__name__}.")
+        if hasattr(t, "to_local"):
+            raise MeshError(f"{name} must be a plain tensor. Pass the DTensor's to_local().")
+    if t.layout is not torch.strided or t.is_nested or t.is_quantized:
+        raise MeshError(f"{name} must be a dense tensor, not sparse, nested or quantized.")
+    if devices is not None and t.device not in devices:
+        raise MeshError(
+            f"{name} is on {t.device}, but this communicator carries tensors on "
+            f"{listed(sorted(map(str, devices)))}. Move it there"
+            + (", or use get_cpu_group()." if t.is_cpu else ".")
+        )
+
+
+def check_writable(t: Tensor, name: str) -> None:
+    if not t.is_contiguous() and any(
+        stride == 0 and size > 1 for size, stride in zip(t.shape, t.stride(), strict=True)
+    ):
+        raise MeshError(
+            f"{name} is written to, but it is expanded: its elements share memory. Pass a clone()."
+        )
+    if t.is_inference() and not torch.is_inference_mode_enabled():
+        raise MeshError(
+            f"{name} is written to, but it was made in inference mode. Call inside "
+            "torch.inference_mode(), or pass a clone()."
+        )
+
+
+def check_alike(out: Tensor, t: Tensor) -> None:
+    if out.dtype is not t.dtype:
+        raise MeshError(f"out and t must have one dtype, got {out.dtype} and {t.dtype}.")
+    if out.device != t.device:
+        raise MeshError(f"out and t must be on one device, got {out.device} and {t.device}.")
+
+
+def check_whole(whole: Tensor, whole_name: str, part: Tensor, part_name: str, size: int) -> None:
+    """`whole` must be `size` of `part`: stacked, concatenated along dimension 0, or flat."""
+    found, shape = whole.shape, part.shape
+    if whole.numel() == size * part.numel() and (
+        len(found) == 1 or len(shape) == 0 or found[1:] in (shape, shape[1:]) or not whole.numel()
+    ):
+        return
+    shapes = [(size, *shape), *([(size * shape[0], *shape[1:])] if shape else [])]
+    raise MeshError(
+        f"With {size} ranks and {part_name} of shape {tuple(shape)}, {whole_name} must have the "
+        f"shape {' or '.join(map(str, shapes))}, got {tuple(found)}."
+    )
+
+
+def as_member(rank: object, name: str, ranks: Sequence[int]) -> int:
+    index = rank if type(rank) is int else as_integer(rank, name)
+    if not 0 <= index < len(ranks):
+        hint = f" Global rank {index} is {name}={ranks.index(index)}." if index in ranks else ""
+        raise MeshError(
+            f"{name} must be a rank in the group, from 0 to {len(ranks) - 1}, got {index}.{hint}"
+        )
+    return index
+
+
+def element_counts(t: Tensor, name: str, splits: Sequence[int] | None, size: int) -> list[int]:
+    """How many elements of `t` belong to each member, given splits of its first dimension."""
+    splits_name = "out_splits" if name == "out" else "in_splits"
+    if t.dim() == 0:
+        raise MeshError(f"{name} must have a first dimension to split, but it is a scalar.")
+    rows = t.shape[0]
+    if splits is None:
+        if rows % size:
+            raise MeshError(
+                f"{name} has {rows} rows, which {size} ranks cannot share evenly. "
+                f"Pad it, or pass {splits_name}."
+            )
+        return [t.numel() // size] * size
+    if isinstance(splits, Tensor):
+        splits = splits.tolist()
+    if not hasattr(splits, "__iter__"):
+        raise MeshError(f"{splits_name} must be a list of {size} row counts, got {splits!r}.")
+    counts = [as_integer(count, f"Each of {splits_name}") for count in splits]
+    if len(counts) != size or min(counts) < 0 or sum(counts) != rows:
+        raise MeshError(
+            f"{splits_name} must be {size} counts, none negative, that add up to the {rows} rows "
+            f"of {name}, got {counts}."
+        )
+    width = prod(t.shape[1:])
+    return [count * width for count in counts]

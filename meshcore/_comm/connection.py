@@ -1,0 +1,67 @@
+"""What a communicator needs from either kind of backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from meshcore._comm.ledger import Call
+from meshcore._comm.staging import Staging
+from meshcore.backend import Backend, GroupSpec
+
+#: Stages a call's tensors, issues at most one operation, and returns what `issue` returned.
+Job = Callable[[Staging], Any]
+
+
+class Connection(ABC):
+    def __init__(self, backend: Backend, spec: GroupSpec) -> None:
+        self.backend = backend
+        self.spec = spec
+        self.timeout = spec.timeout
+        #: Operations that take CPU tensors only.
+        self.cpu_only: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        """Whether the backend's own code does this, with nothing derived."""
+
+    def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        """Whether `issue` takes this."""
+        return self.is_native(operation, dtype, op)
+
+    @abstractmethod
+    def issue(self, operation: str, *arguments: Any) -> Any:
+        """Hand flat tensors to the backend, with the arguments of `Transport`'s methods."""
+
+    @abstractmethod
+    def start(self, call: Call, job: Job, async_op: bool) -> Any:
+        """Run or schedule `job`. Returns what to `wait` for, or None if the call is complete."""
+
+    @abstractmethod
+    def wait(self, call: Call, pending: Any) -> None:
+        """Complete a call. Raises `TimeoutError`, another `OSError`, or `RuntimeError`."""
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+
+    def operations_issued(self) -> int | None:
+        """A count that includes the operations that torch issued directly, if there is one."""
+        return None
+
+    def unfinished_call(self, older_than: float) -> Call | None:
+        """The oldest call that has returned, but that the device has not finished."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Finish what is in flight, and stop."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Fail what is in flight, here and on the peers, without waiting for any. Repeatable."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Let go of the backend's objects, after `close` or `abort`."""

@@ -1,0 +1,191 @@
+"""Connections to c10d backends."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from meshcore._comm.connection import Connection, Job
+from meshcore._comm.ledger import Call
+from meshcore._comm.staging import Staging
+from meshcore._threads import WAIT_SLICE, Lane, finishes
+from meshcore._torch import native_group
+from meshcore._wording import name_error
+from meshcore.backend import GroupSpec, NativeBackend
+from meshcore.errors import UnsupportedError
+
+_SLICE = timedelta(seconds=WAIT_SLICE)
+# A backend's own timer starts a little before ours.
+_NEAR_TIMEOUT = 0.9
+_MARKS_KEPT = 32
+
+
+def connect_native(backend: NativeBackend, spec: GroupSpec) -> "NativeConnection":
+    native = backend.connect(spec)
+    group = native_group.assemble(
+        native, backend.name, backend.device_types, spec, bind=backend.stream_ordered
+    )
+    if backend.stream_ordered:
+        native_group.attach_monitors(group, backend.name, spec.ranks)
+    backend.prepare_group(group, native, spec)
+    return wrap_native(backend, spec, group, native, owned=True)
+
+
+def wrap_native(
+    backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
+) -> "NativeConnection":
+    kind = StreamConnection if backend.stream_ordered else NativeConnection
+    return kind(backend, spec, group, native, owned=owned)
+
+
+class NativeConnection(Connection):
+    """A backend whose `Work.wait()` blocks the host. A group that is not `owned` is the user's."""
+
+    backend: NativeBackend
+
+    def __init__(
+        self, backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
+    ) -> None:
+        super().__init__(backend, spec)
+        self.cpu_only = backend.cpu_only_operations
+        self.group = group
+        self.native = native
+        self._owned = owned
+        barrier_device = torch.device("cpu") if "cpu" in backend.device_types else spec.device
+        self._calls: Any = native_group.GroupCalls(group, spec.size, barrier_device)
+        self._waiter = Lane("waiter")
+        self._aborted = False
+
+    def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        if operation == "sendrecv":
+            return self.is_native("send", dtype, op) and self.is_native("recv", dtype, op)
+        return self.backend.supports(operation, dtype, op)
+
+    def issue(self, operation: str, *arguments: Any) -> Any:
+        return getattr(self._calls, operation)(*arguments)
+
+    def start(self, call: Call, job: Job, async_op: bool) -> Any:
+        staging = Staging()
+        return job(staging), staging
+
+    def wait(self, call: Call, pending: Any) -> None:
+        work, staging = pending
+        if work is not None:
+            began = time.monotonic()
+            try:
+                if call[0] in self.backend.pollable_operations:
+                    self._poll(work, began)
+                else:
+                    self._wait_aside(work)
+            except RuntimeError as error:
+                if time.monotonic() - began < _NEAR_TIMEOUT * self.timeout.total_seconds():
+                    raise
+                raise TimeoutError from error
+        if staging:
+            staging.finish()
+
+    def _poll(self, work: Any, began: float) -> None:
+        while True:
+            try:
+                work.wait(_SLICE)
+            except RuntimeError:
+                if work.is_completed():
+                    work.wait()  # It failed, or it ended just after the slice did.
+                    return
+                if time.monotonic() - began >= self.timeout.total_seconds():
+                    raise TimeoutError from None
+            else:
+                return
+
+    def _wait_aside(self, work: Any) -> None:
+        waited = self._waiter.submit(lambda: work.wait(self.timeout))
+        if not finishes(waited, self.timeout.total_seconds()):
+            raise TimeoutError
+        waited.result()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        try:
+            self.backend.set_timeout(self.native, timeout)
+        except (RuntimeError, AttributeError) as error:
+            raise UnsupportedError(
+                f"The backend {self.backend.name!r} cannot change the timeout of a live group "
+                f"({name_error(error)}). Pass timeout= when you make the mesh."
+            ) from error
+        super().set_timeout(timeout)
+
+    def operations_issued(self) -> int | None:
+        return native_group.operations_issued(self.group)
+
+    def close(self) -> None:
+        if self._owned:
+            self.group.shutdown()
+
+    def abort(self) -> None:
+        if self._owned and self.native is not None and not self._aborted:
+            self._aborted = True
+            self.backend.abort(self.native)
+
+    def release(self) -> None:
+        if self._owned and self.group is not None:
+            native_group.detach_monitors(self.group)
+        self._waiter.stop()
+        self.group = self.native = self._calls = None
+
+
+class StreamConnection(NativeConnection):
+    """A backend on a device's stream. Waiting orders the stream, and leaves a mark in it."""
+
+    def __init__(
+        self, backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
+    ) -> None:
+        super().__init__(backend, spec, group, native, owned=owned)
+        self._marks: deque[tuple[float, Call, Callable[[], bool]]] = deque()
+        self._pruning = threading.Lock()
+
+    def issue(self, operation: str, *arguments: Any) -> Any:
+        if operation == "barrier":
+            # c10d's own barrier blocks the host where neither Ctrl-C nor our timeout reaches.
+            return super().issue("all_reduce", torch.zeros(1, device=self.spec.device), "sum")
+        return super().issue(operation, *arguments)
+
+    def start(self, call: Call, job: Job, async_op: bool) -> Any:
+        return (*super().start(call, job, async_op), time.monotonic())
+
+    def wait(self, call: Call, pending: Any) -> None:
+        work, staging, issued = pending
+        if work is not None:
+            work.wait()
+            if finished := self.backend.mark_stream(work, self.spec.device):
+                if len(self._marks) >= _MARKS_KEPT:
+                    self.unfinished_call(older_than=0)
+                self._marks.append((issued, call, finished))
+                if call[0] == "barrier":
+                    self._block_until(finished, issued)
+        staging.finish()
+
+    def _block_until(self, finished: Callable[[], bool], issued: float) -> None:
+        while not finished():
+            waited = time.monotonic() - issued
+            if waited >= self.timeout.total_seconds():
+                raise TimeoutError
+            time.sleep(min(waited / 8, 0.01))
+
+    def unfinished_call(self, older_than: float) -> Call | None:
+        # Young marks are left alone: a query could break a graph capture on another thread.
+        cutoff = time.monotonic() - older_than
+        with self._pruning:
+            while self._marks and self._marks[0][0] <= cutoff:
+                _, call, finished = self._marks[0]
+                if not finished():
+                    return call
+                self._marks.popleft()
+        return None
+
+    def release(self) -> None:
+        with self._pruning:
+            self._marks.clear()
+        super().release()

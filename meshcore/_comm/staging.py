@@ -1,0 +1,76 @@
+"""Turns users' tensors into the flat, contiguous ones that backends get."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from meshcore._torch.compat import holds_values
+
+
+def _is_dense(t: Tensor) -> bool:
+    return t.is_contiguous() and not t.is_conj() and not t.is_neg()
+
+
+def _flat(t: Tensor) -> Tensor:
+    if t.requires_grad:
+        t = t.detach()
+    # view(-1) would keep the stride of a single element, which view(dtype) then refuses.
+    return t if t.stride() == (1,) else t.as_strided((t.numel(),), (1,))
+
+
+def _copy(t: Tensor) -> Tensor:
+    return t.new_empty(t.shape).copy_(t.detach())
+
+
+def apart_from(out: Tensor, t: Tensor) -> Tensor:
+    """The values of `t`, in memory that writing to `out` does not change."""
+    if not (out.is_contiguous() and t.is_contiguous()):
+        return _copy(t)
+    if not holds_values(t):
+        return t
+    first, second = out.data_ptr(), t.data_ptr()
+    return _copy(t) if first < second + t.nbytes and second < first + out.nbytes else t
+
+
+def as_bytes(t: Tensor) -> Tensor:
+    return t if t.dtype is torch.uint8 else t.view(torch.uint8)
+
+
+class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
+    """One call's temporary buffers, each with the step that delivers it once the call has ended."""
+
+    __slots__ = ()
+
+    def read(self, t: Tensor) -> Tensor:
+        """A buffer with the values of `t`, which must not be written to."""
+        return _flat(t if _is_dense(t) else _copy(t))
+
+    def pair(self, out: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """Buffers to write `out` and to read `t` that do not overlap."""
+        target = self.write(out)
+        return target, self.read(apart_from(target, t))
+
+    def write(self, t: Tensor) -> Tensor:
+        """A buffer whose contents end up in `t`."""
+        return _flat(t) if _is_dense(t) else self._delivered_to(t, t.new_empty(t.numel()))
+
+    def update(self, t: Tensor) -> Tensor:
+        """A buffer with the values of `t`, whose contents end up in `t`."""
+        return _flat(t) if _is_dense(t) else self._delivered_to(t, self.read(t))
+
+    def later(self, buffer: Tensor, deliver: Callable[[Tensor], object]) -> Tensor:
+        self.append((buffer, deliver))
+        return buffer
+
+    def finish(self) -> None:
+        """Deliver. Later buffers stand in for earlier ones, so they go first."""
+        while self:
+            buffer, deliver = self.pop()
+            deliver(buffer)
+            if buffer.is_cuda or buffer.is_xpu:
+                # The caller may wait on another stream than the one that allocated the buffer.
+                buffer.record_stream(torch.accelerator.current_stream(buffer.device))
+
+    def _delivered_to(self, t: Tensor, buffer: Tensor) -> Tensor:
+        return self.later(buffer, lambda done: t.detach().copy_(done.view(t.shape)))

@@ -1,0 +1,1 @@
+"""Reading a rank's place in the job from its launcher's environment."""

@@ -1,0 +1,44 @@
+"""Slurm's srun."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from meshcore._launch.hostlist import first_host
+from meshcore._launch.launcher import Launch, Launcher, integer, optional_integer, read_place
+from meshcore._launch.ports import port_for_step
+
+# Larger ids mark the batch script, salloc's shell and other steps that srun did not start.
+_LAST_ORDINARY_STEP = 0xFFFFFFF0
+
+
+class Slurm(Launcher):
+    name = "slurm"
+    depth = 10
+
+    def detect(self, env: Mapping[str, str]) -> bool:
+        step = env.get("SLURM_STEP_ID", "")
+        return "SLURM_PROCID" in env and step.isdigit() and int(step) <= _LAST_ORDINARY_STEP
+
+    def read(self, env: Mapping[str, str]) -> Launch:
+        size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
+        place = read_place(self.name, env, "SLURM_PROCID", size, "SLURM_LOCALID", "")
+        job, step = integer(env, "SLURM_JOB_ID"), integer(env, "SLURM_STEP_ID")
+        hosts = env.get("SLURM_STEP_NODELIST")
+        return replace(
+            place,
+            master_addr=first_host(hosts) if hosts else None,
+            master_port=port_for_step(job, step),
+            job_id=f"{job}.{step}",
+            one_host=place.one_host or optional_integer(env, "SLURM_STEP_NUM_NODES") == 1,
+        )
+
+
+def idle_tasks_warning(env: Mapping[str, str]) -> str | None:
+    """What to tell a user who runs one process in an allocation for several."""
+    tasks = env.get("SLURM_NTASKS", "1")
+    if "SLURM_JOB_ID" not in env or tasks == "1":
+        return None
+    return (
+        f"This Slurm allocation has {tasks} tasks, but srun did not start this process, so it "
+        "runs as a single rank. Put srun before the command, or set MESHCORE_LAUNCHER=none."
+    )

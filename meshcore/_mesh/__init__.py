@@ -1,0 +1,1 @@
+"""`DeviceMesh`: a layout seen from one rank of a world."""

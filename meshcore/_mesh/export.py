@@ -1,0 +1,128 @@
+"""Giving a mesh to torch, in a way that cannot make DTensor compute something wrong."""
+
+import weakref
+from collections.abc import Hashable
+from itertools import pairwise
+from typing import Any
+
+from meshcore import _strides
+from meshcore._layout import Layout
+from meshcore._mesh.family import Family, describe_ranks
+from meshcore._mesh.views import Dims
+from meshcore._torch import torch_mesh
+from meshcore.errors import MeshError
+
+
+def export(family: Family, dims: Dims, layout: Layout, *, allow_permuted: bool) -> Any:
+    world = family.world
+    if not allow_permuted:
+        for index, dim in enumerate(dims):
+            if group := _unsorted_group(family.layout, dim.axis):
+                raise MeshError(
+                    f"Dimension {dim.name or index!r} has the group {describe_ranks(group)}, whose "
+                    "ranks do not ascend. torch sorts the ranks of groups that it makes itself "
+                    "(in its _flatten, and for FSDP's integer reshard_after_forward and separate "
+                    "reduce-scatter group), which would silently corrupt results. Use an "
+                    "ascending grid, or if you use none of those, to_torch(allow_permuted=True)."
+                )
+    world._exports = world._exports or Exports()
+    return world._exports.get(family, dims, layout)
+
+
+def _unsorted_group(root: Layout, axis: _strides.Axis) -> tuple[int, ...] | None:
+    """Any rank's group counts, so that all ranks refuse alike."""
+    starts = [0]
+    if root._table.listed:
+        starts = sorted({_strides.origin([axis], position) for position in range(root.size())})
+    groups = (root._along(axis, start) for start in starts)
+    return next((g for g in groups if any(a > b for a, b in pairwise(g))), None)
+
+
+class Exports:
+    """A world's torch meshes."""
+
+    def __init__(self) -> None:
+        self._made: weakref.WeakKeyDictionary[Family, dict[Hashable, Any]]
+        self._made = weakref.WeakKeyDictionary()
+        #: For each dimension as torch compares it: its group, and the torch roots that have it.
+        self._uses: dict[Hashable, tuple[str, list[weakref.ref[Any]]]] = {}
+
+    def get(self, family: Family, dims: Dims, layout: Layout) -> Any:
+        axes = [dim.axis for dim in dims]
+        member = dims[0].group is not None
+        within_root = dims == family.dims or (member and _strides.in_root_order(axes))
+        mesh = self._made.get(family, {}).get(dims)
+        if mesh is None:
+            if not within_root:
+                axes = list(_strides.row_major(layout.shape))
+            ranks = (family.layout if within_root else layout).ranks
+            uses = {
+                (ranks, family.device.type, axis, dim.name): dim
+                for axis, dim in zip(axes, dims, strict=True)
+                if dim.group
+            }
+            self._refuse_twins(uses)
+            if within_root:
+                root, mesh = self._root(family), self._view(family, dims)
+            else:
+                root = mesh = _build(family, dims, axes, ranks=ranks, permuted=True)
+            self._made.setdefault(family, {})[dims] = mesh
+            for use, dim in uses.items():
+                name = dim.group.spec.name  # type: ignore[union-attr]
+                self._uses.setdefault(use, (name, []))[1].append(weakref.ref(root))
+        if within_root and member:
+            for name, flat in family.flattened.items():
+                if _unsorted_group(family.layout, flat.axis) is None:
+                    torch_mesh.record_flattened(
+                        self._root(family), name, self._view(family, (flat,))
+                    )
+        return mesh
+
+    def _root(self, family: Family) -> Any:
+        made = self._made.setdefault(family, {})
+        if "root" not in made:
+            layout = family.layout
+            listed = layout._table.listed
+            permuted = listed is not None and list(listed) != sorted(listed)
+            made["root"] = _build(
+                family, family.dims, layout._axes, ranks=layout.ranks, permuted=permuted
+            )
+        return made["root"]
+
+    def _view(self, family: Family, dims: Dims) -> Any:
+        root, made = self._root(family), self._made[family]
+        if dims == family.dims:
+            return root
+        if ("view", dims) not in made:
+            made["view", dims] = _build(family, dims, [dim.axis for dim in dims], root=root)
+        return made["view", dims]
+
+    def _refuse_twins(self, uses: dict[Any, Any]) -> None:
+        """torch's meshes compare equal whatever their groups, and DTensor caches by equality."""
+        for use, dim in uses.items():
+            name, roots = self._uses.get(use, (dim.group.spec.name, []))
+            if name == dim.group.spec.name:
+                continue
+            self._made.clear()
+            torch_mesh.drop_unused_meshes()
+            if any(root() is not None for root in roots):
+                raise MeshError(
+                    f"A torch mesh that is still in use has the same ranks and the same dimension "
+                    f"{dim.name!r} as this one, but another group (its backend, options or timeout "
+                    "differ). DTensor cannot tell the two apart, and would send this mesh's "
+                    "traffic over the other's groups. Give this mesh other dimension names."
+                )
+            del self._uses[use]
+
+    def release(self) -> None:
+        for _, roots in self._uses.values():
+            for root in filter(None, (reference() for reference in roots)):
+                torch_mesh.release_groups(root)
+        self._uses.clear()
+        self._made.clear()
+
+
+def _build(family: Family, dims: Dims, axes: Any, **place: Any) -> Any:
+    names = tuple(dim.name for dim in dims if dim.name) or None
+    groups = [dim.group.process_group() for dim in dims if dim.group]
+    return torch_mesh.build(family.device.type, axes, names, groups, **place)

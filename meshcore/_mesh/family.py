@@ -1,0 +1,72 @@
+"""What a root mesh shares with all the views that are derived from it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from meshcore._layout import Layout
+from meshcore._plugins.choice import Choice
+from meshcore._strides import Axis
+from meshcore._world.group import Group
+from meshcore._world.groups import Request
+from meshcore._world.identity import digest
+from meshcore._world.world import World
+
+
+class Dimension(NamedTuple):
+    name: str | None
+    axis: Axis
+    choice: Choice
+    #: None on a rank outside the mesh.
+    group: Group | None
+    #: The names of the dimensions that it was flattened from, or else its own.
+    parts: tuple[str | None, ...]
+
+    def current_choice(self) -> Choice:
+        """What derived groups inherit, which includes a timeout that was set later."""
+        return self.choice.timed(self.group.communicator.timeout) if self.group else self.choice
+
+
+@dataclass(eq=False)
+class Family:
+    world: World
+    device: torch.device
+    #: The mesh's `backend` argument.
+    default: Choice
+    layout: Layout
+    dims: tuple[Dimension, ...] = ()
+    flattened: dict[str, Dimension] = field(default_factory=dict)
+    #: Groups that `comm` and `get_cpu_group` opened, with the axis that each runs along.
+    on_demand: dict[Hashable, tuple[Axis, Group]] = field(default_factory=dict)
+
+    def request(self, members: tuple[int, ...], choice: Choice, name: str | int) -> Request:
+        description = f"mesh_{name}" if isinstance(name, str) else f"mesh_dim_{name}"
+        return Request(members, self.device, choice, f"dimension {name!r}", description)
+
+    def claims(self, choices: Sequence[Choice], names: Sequence[str | int]) -> dict[str, str]:
+        """What ranks must agree on before they open these dimensions."""
+        claims: dict[str, str] = {}
+        for choice, name in zip(choices, names, strict=True):
+            claims |= self.world._groups.claims(choice, self.device.type, f"dimension {name!r}")
+        return claims
+
+    def open(self, request: Request) -> Group:
+        """Find a group, or else connect it, which is collective over its members."""
+        world = self.world
+        world._require_open()
+        if group := world._groups.find(request):
+            return group
+        claims = {"order of the members": describe_ranks(request.members)}
+        claims |= world._groups.claims(request.choice, request.device.type, "the group")
+        purpose = f"making the group of {request.label}"
+        with world._meet(request.members, purpose, request.choice.timeout, claims) as meeting:
+            return world._groups.open(meeting, "group", request)
+
+
+def describe_ranks(ranks: Sequence[int]) -> str:
+    """Short, and different for different lists."""
+    if len(ranks) <= 16:
+        return str(list(ranks))
+    return f"[{', '.join(map(str, ranks[:4]))}, ...], digest {digest(ranks)}"

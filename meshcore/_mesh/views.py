@@ -1,0 +1,205 @@
+"""Deriving a view's dimensions from a mesh's: slices, flattening, unflattening, and CPU groups."""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+from meshcore import _shapes, _strides
+from meshcore._layout import Dim, Layout
+from meshcore._mesh.family import Dimension, Family, describe_ranks
+from meshcore._plugins.choice import BackendArgument, Choice, merge, per_dimension
+from meshcore._wording import quoted
+from meshcore._world import devices
+from meshcore._world.group import Group
+from meshcore.backend import NativeBackend, Options
+from meshcore.errors import BackendUnavailableError, MeshError
+
+Dims = tuple[Dimension, ...]
+
+
+def flattened_within(family: Family, dims: Dims) -> dict[str, Dimension]:
+    """The flattened dimensions that a mesh of `dims` can be sliced by."""
+    axes = [dim.axis for dim in dims]
+    return {n: dim for n, dim in family.flattened.items() if _strides.spans(axes, dim.axis)}
+
+
+def find(family: Family, dims: Dims, wanted: Dim) -> Dimension:
+    if not isinstance(wanted, str):
+        return dims[_shapes.dimension_index(wanted, [d.name for d in dims if d.name], len(dims))]
+    for dim in dims:
+        if dim.name == wanted:
+            return dim
+    flattened = flattened_within(family, dims)
+    if wanted not in flattened:
+        names = [dim.name for dim in dims if dim.name]
+        _shapes.dimension_index(wanted, list(dict.fromkeys([*names, *flattened])), len(dims))
+    return flattened[wanted]
+
+
+def select(family: Family, dims: Dims, wanted: Sequence[Dim]) -> Dims:
+    chosen = tuple([find(family, dims, name) for name in wanted])
+    if len(chosen) > 1:
+        # Names count too, so that what is refused does not depend on which sizes happen to be 1.
+        parts = [part or id(dim) for dim in chosen for part in dim.parts]
+        if len(set(parts)) < len(parts) or not _strides.independent(dim.axis for dim in chosen):
+            raise _overlap(wanted, chosen, dims)
+    return chosen
+
+
+def _overlap(wanted: Sequence[Dim], chosen: Dims, dims: Dims) -> MeshError:
+    valid = quoted(dim.name or index for index, dim in enumerate(dims))
+    for (i, first), (j, second) in combinations(enumerate(chosen), 2):
+        if first is second:
+            return MeshError(f"{tuple(wanted)} repeats {wanted[j]!r}. Take each once, of: {valid}.")
+        shared = set(first.parts) & set(second.parts) - {None}
+        if shared or not _strides.independent([first.axis, second.axis]):
+            return MeshError(
+                f"The dimensions {wanted[i]!r} and {wanted[j]!r} overlap, so they span no grid. "
+                f"Leave one out. The mesh's own dimensions are {valid}."
+            )
+    return MeshError(f"The dimensions {tuple(wanted)} overlap. The mesh's own are {valid}.")
+
+
+def members_along(family: Family, axis: _strides.Axis) -> tuple[int, ...] | None:
+    position = family.layout._position(family.world.rank)
+    return (
+        None if position is None else family.layout._along(axis, _strides.origin([axis], position))
+    )
+
+
+def _joint_name(dims: Dims) -> str | None:
+    names = [dim.name for dim in dims if dim.name]
+    return "_".join(names) if len(names) == len(dims) else None
+
+
+def _inherited(family: Family, dims: Dims) -> Choice:
+    return merge((dim.current_choice() for dim in dims), family.default)
+
+
+def flatten(family: Family, dims: Dims, name: str | None, backend: BackendArgument) -> Dimension:
+    family.world._require_open()
+    name = _joint_name(dims) if name is None else _shapes.as_name(name)
+    if len(dims) == 1 and name == dims[0].name and backend is None:
+        return dims[0]
+    axis = _strides.concatenate(dim.axis for dim in dims)
+    parts = tuple(part for dim in dims for part in dim.parts)
+    choice = _inherited(family, dims).overridden(backend)
+    if known := family.flattened.get(name or ""):
+        other_backend = backend is not None and known.choice.overridden(backend) != known.choice
+        if (known.axis, known.parts) == (axis, parts) and not other_backend:
+            return known
+        raise MeshError(
+            f"{name!r} already stands for {quoted(known.parts)} flattened"
+            f"{', with another backend' if other_backend else ''}. "
+            f"Choose a name other than {quoted(_taken_names(family, dims))}."
+        )
+    if name in _taken_names(family, dims):
+        raise MeshError(
+            f"{name!r} is already a dimension of this mesh. "
+            f"Choose a name other than {quoted(_taken_names(family, dims))}."
+        )
+    members = members_along(family, axis)
+    group = None
+    if members and backend is None:
+        group = group_over(family, dims, name)
+    elif members:
+        group = family.open(family.request(members, choice, name or "flattened"))
+    flat = Dimension(name, axis, choice, group, parts)
+    if name is not None:
+        family.flattened[name] = flat
+    return flat
+
+
+def _taken_names(family: Family, dims: Dims) -> list[str]:
+    names = [dim.name for dim in (*family.dims, *dims) if dim.name]
+    return list(dict.fromkeys([*names, *family.flattened]))
+
+
+def group_over(family: Family, dims: Dims, name: str | None = None) -> Group:
+    """The group along `dims`, on a rank that is in the mesh."""
+    if len(dims) == 1 and dims[0].group:
+        if name is not None:
+            dims[0].group.channel.ledger.add_label(f"dimension {name!r}")
+        return dims[0].group
+    key = tuple((dim.axis, dim.group) for dim in dims)
+    if key not in family.on_demand:
+        axis = _strides.concatenate(dim.axis for dim in dims)
+        members = members_along(family, axis) or ()
+        label = name or _joint_name(dims) or "flattened"
+        request = family.request(members, _inherited(family, dims), label)
+        family.on_demand[key] = axis, family.open(request)
+    return family.on_demand[key][1]
+
+
+def cpu_group_over(family: Family, dims: Dims, *, share: bool) -> Group:
+    choice = _inherited(family, dims)
+    groups = family.world._groups
+    own = [dims[0].group.backend] if len(dims) == 1 and dims[0].group else None
+    own = own or groups.candidates(choice, family.device.type)
+    serves_cpu = all("cpu" in backend.device_types for backend in own)
+    if share and serves_cpu:
+        return group_over(family, dims)
+    key = ("cpu", *((dim.axis, dim.group) for dim in dims))
+    if share and key in family.on_demand:
+        return family.on_demand[key][1]
+
+    if not (serves_cpu and all(isinstance(backend, NativeBackend) for backend in own)):
+        choice = Choice(None, Options(timeout=choice.timeout))
+    choice = Choice(choice.name, dataclasses.replace(choice.options, share=share))
+    if not share and not any(
+        isinstance(b, NativeBackend) for b in groups.candidates(choice, "cpu")
+    ):
+        raise BackendUnavailableError(
+            "get_cpu_group(share=False) needs a native CPU backend. Install torch-meshcore-gloo."
+        )
+    axis = _strides.concatenate(dim.axis for dim in dims)
+    request = family.request(members_along(family, axis) or (), choice, _joint_name(dims) or "cpu")
+    group = family.open(
+        dataclasses.replace(
+            request,
+            device=devices.CPU,
+            label=f"the CPU side of {request.label}",
+            description=f"{request.description}_cpu",
+            prefer_native=not share,
+        )
+    )
+    family.on_demand[key if share else group] = axis, group
+    return group
+
+
+def unflatten(
+    family: Family, dims: Dims, which: Dim, sizes: Any, names: Any, backend_override: object
+) -> Dims:
+    world = family.world
+    world._require_open()
+    index = _shapes.dimension_index(which, [dim.name for dim in dims if dim.name], len(dims))
+    whole, others = dims[index], dims[:index] + dims[index + 1 :]
+    shape = _shapes.as_shape(sizes, may_infer=True)
+    shape = _shapes.fit_shape(shape, _strides.extent(whole.axis), f"dimension {which!r}")
+    if any(dim.name is None for dim in others):
+        raise MeshError("A mesh's dimensions are all named or all unnamed. Pass mesh_dim_names.")
+    new_names = _shapes.as_names(() if names is None else names, len(shape)) or ()
+    Layout([1] * (len(others) + len(shape)), [*(str(dim.name) for dim in others), *new_names])
+    axes = _strides.divide(whole.axis, shape)
+    if axes is None:
+        raise MeshError(
+            f"Dimension {which!r} joins parts of the sizes {tuple(s for s, _ in whole.axis)} that "
+            f"are not adjacent, so the shape {shape} has no form as sizes and strides. Choose "
+            "sizes that split or join those parts, or build DeviceMesh from an explicit grid."
+        )
+    choices = per_dimension(whole.current_choice(), backend_override, new_names, len(shape))
+    groups: list[Group | None] = [None] * len(shape)
+    if members := members_along(family, whole.axis):
+        described = f"{Layout(shape, new_names)._describe()} over {describe_ranks(members)}"
+        claims = {"mesh": described, **family.claims(choices, new_names)}
+        timeout = max(choice.timeout for choice in choices)
+        with world._meet(members, "unflattening a dimension", timeout, claims) as meeting:
+            for i, (name, axis, choice) in enumerate(zip(new_names, axes, choices, strict=True)):
+                request = family.request(members_along(family, axis) or (), choice, name)
+                groups[i] = world._groups.open(meeting, f"dim{i}", request)
+    pieces = (
+        Dimension(name, axis, choice, group, (name,))
+        for name, axis, choice, group in zip(new_names, axes, choices, groups, strict=True)
+    )
+    return (*dims[:index], *pieces, *dims[index + 1 :])

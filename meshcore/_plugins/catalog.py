@@ -1,0 +1,113 @@
+"""Which backends are usable here, and why the others are not."""
+
+from dataclasses import dataclass
+
+from meshcore._plugins.registry import CORE_DISTRIBUTION, Offer, registry
+from meshcore._wording import name_error, quoted
+from meshcore.backend import Backend
+from meshcore.errors import BackendUnavailableError, MeshError
+
+# Install hints: our own plugins, and the device type that each is the usual choice for.
+_OUR_PLUGINS = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu", "mpi": None}
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    available: bool
+    #: Why it is unavailable, and the cure. None if it is available.
+    reason: str | None
+    distribution: str
+
+
+def _reason(offer: Offer) -> str | None:
+    if offer.backend is None:
+        return offer.flaw
+    try:
+        return offer.backend.unavailable_reason() or None
+    except Exception as error:
+        return f"its availability check failed ({name_error(error)})"
+
+
+def list_backends() -> list[BackendInfo]:
+    """Every installed backend, sorted by name. This imports the plugins, and connects nothing."""
+    infos = [
+        BackendInfo(offer.name, reason is None, reason, offer.distribution)
+        for offer in registry().offers
+        for reason in [_reason(offer)]
+    ]
+    return sorted(infos, key=lambda info: (info.name, not info.available, info.distribution))
+
+
+def installed_backends() -> list[Backend]:
+    """The backends that loaded, usable or not, highest priority first."""
+    backends = [offer.backend for offer in registry().offers if offer.backend]
+    return sorted(backends, key=lambda backend: (-backend.priority, backend.name))
+
+
+def usable_backends(device_type: str) -> list[Backend]:
+    """The backends that can run here on `device_type`, highest priority first."""
+    return [
+        backend
+        for backend in installed_backends()
+        if device_type in backend.device_types and not _reason(Offer(backend.name, "", backend))
+    ]
+
+
+def as_backend_name(name: object) -> str:
+    if not isinstance(name, str) or not name.strip():
+        raise MeshError(f"A backend's name must be a string such as 'gloo', got {name!r}.")
+    return name.strip().lower()
+
+
+def get_backend(name: str) -> Backend:
+    """The usable backend called `name`, or a `BackendUnavailableError` that says why not."""
+    name = as_backend_name(name)
+    for offer in registry().offers:
+        if offer.name == name and offer.backend and not _reason(offer):
+            return offer.backend
+    raise BackendUnavailableError(f"The backend {_why_not(name)}\n{_usable_here()}")
+
+
+def _why_not(name: str) -> str:
+    offers = sorted((o for o in registry().offers if o.name == name), key=lambda o: not o.backend)
+    if offers:
+        reason = str(_reason(offers[0])).rstrip(".")
+        return f"{name!r} is unavailable: {reason}."
+    if name in _OUR_PLUGINS:
+        return (
+            f"{name!r} is unavailable: its plugin is not installed. Install "
+            f'{CORE_DISTRIBUTION}-{name}; in a clone of meshcore, run: pip install ".[{name}]"'
+        )
+    return f"{name!r} is unknown: no installed plugin has that name."
+
+
+def _usable_here() -> str:
+    return f"Usable here: {quoted(info.name for info in list_backends() if info.available)}."
+
+
+def none_usable(device_type: str, purpose: str) -> BackendUnavailableError:
+    """The error for when nothing serves `device_type`, with each candidate's reason."""
+    lines = [f"No usable backend serves {purpose} on {device_type!r}."]
+    usable = {backend.name: backend for backend in usable_backends(device_type)}
+    names = {name for name, usual_type in _OUR_PLUGINS.items() if usual_type == device_type}
+    names |= {
+        offer.name
+        for offer in registry().offers
+        if offer.distribution != CORE_DISTRIBUTION
+        and (offer.backend is None or device_type in offer.backend.device_types)
+    }
+    for name in sorted(names):
+        if name not in usable:
+            lines.append(f"  {_why_not(name)}")
+        elif device_type in usable[name].named_only_device_types:
+            lines.append(f"  {name!r} serves {device_type!r} only when named: backend={name!r}.")
+    return BackendUnavailableError("\n".join([*lines, _usable_here()]))
+
+
+def known_device_types() -> list[str]:
+    """The device types that an installed plugin, or one of ours, is the usual choice for."""
+    types = {device_type for device_type in _OUR_PLUGINS.values() if device_type}
+    for backend in installed_backends():
+        types.update(set(backend.device_types) - set(backend.named_only_device_types))
+    return sorted(types)

@@ -1,0 +1,131 @@
+"""`Choice`: what the user asked of a group's backend, in one normal form."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from meshcore._plugins import catalog
+from meshcore._settings import as_timeout
+from meshcore._shapes import dimension_index
+from meshcore.backend import Backend, Options
+from meshcore.errors import MeshError
+
+#: A name, an `Options`, one of torch's own options objects, or a name paired with either.
+BackendArgument = Any
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A backend's name, or None to let meshcore choose, and options with their timeout set."""
+
+    name: str | None
+    options: Options
+
+    @property
+    def timeout(self) -> timedelta:
+        return as_timeout(self.options.timeout)
+
+    def timed(self, timeout: timedelta) -> "Choice":
+        return Choice(self.name, dataclasses.replace(self.options, timeout=timeout))
+
+    def overridden(self, argument: BackendArgument) -> "Choice":
+        """This choice, changed by a `backend` argument. What that leaves unsaid is inherited."""
+        if argument is None:
+            return self
+        name, options = read_backend_argument(argument)
+        timeout = self.timeout if options.timeout is None else as_timeout(options.timeout)
+        if name is None:
+            inherited = dataclasses.replace(self.options, share=options.share)
+            return Choice(self.name, inherited).timed(timeout)
+        return Choice(name, options).timed(timeout)
+
+    def options_for(self, backend: Backend) -> Options:
+        """The options as an instance of the backend's own class."""
+        if isinstance(self.options, backend.options_class):
+            return self.options
+        return backend.options_class(timeout=self.options.timeout, share=self.options.share)
+
+
+def describe_options(options: Options) -> str:
+    """The same text on every rank whose options are equal."""
+    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    values["timeout"] = f"{as_timeout(options.timeout).total_seconds():g}"
+    defaults = {field.name: field.default for field in dataclasses.fields(options)}
+    return ", ".join(f"{name}={value}" for name, value in values.items() if value != defaults[name])
+
+
+def merge(choices: Iterable[Choice], default: Choice) -> Choice:
+    """The choice for a flattened group: the common one, else `default`; the longest timeout."""
+    choices = list(choices)
+    longest = max(choice.timeout for choice in choices)
+    distinct = {choice.timed(longest) for choice in choices}
+    return distinct.pop() if len(distinct) == 1 else default.timed(longest)
+
+
+def per_dimension(
+    default: Choice, overrides: object, names: Sequence[str] | None, ndim: int
+) -> list[Choice]:
+    """Each dimension's choice, given a `backend_override` argument."""
+    if overrides is None:
+        return [default] * ndim
+    if not isinstance(overrides, Mapping):
+        raise MeshError(
+            "backend_override must map dimensions to backends, such as {'dp': 'gloo'}, "
+            f"got {overrides!r}."
+        )
+    by_index: dict[int, BackendArgument] = {}
+    for dim, argument in overrides.items():
+        index = dimension_index(dim, names, ndim)
+        if index in by_index:
+            raise MeshError(f"backend_override gives dimension {dim!r} twice. Keep one entry.")
+        by_index[index] = argument
+    return [default.overridden(by_index.get(index)) for index in range(ndim)]
+
+
+def read_backend_argument(argument: BackendArgument) -> tuple[str | None, Options]:
+    if isinstance(argument, tuple | list) and len(argument) == 2:
+        name, given = argument
+    else:
+        name, given = (argument, None) if isinstance(argument, str) else (None, argument)
+    if name is not None:
+        name = catalog.as_backend_name(name)
+    options = _as_options(given)
+    installed = catalog.installed_backends()
+    if type(options) is Options:
+        named = [backend for backend in installed if backend.name == name]
+        return name, Choice(name, options).options_for(named[0]) if named else options
+    owners = [
+        backend.name
+        for backend in installed
+        if backend.options_class is not Options and isinstance(options, backend.options_class)
+    ]
+    # A name that is not installed is reported later, when the ranks have compared notes.
+    if name in owners or (name and all(backend.name != name for backend in installed)):
+        return name, options
+    if name is None and owners:
+        return owners[0], options
+    owner = repr(owners[0]) if owners else "no installed backend"
+    raise MeshError(
+        f"{type(options).__name__} belongs to {owner}, so it cannot configure "
+        f"{repr(name) if name else 'a group'}. Pass the backend's own options, or meshcore.Options."
+    )
+
+
+def _as_options(given: object) -> Options:
+    if given is None:
+        return Options()
+    if isinstance(given, Options):
+        try:
+            hash(given)
+        except TypeError as error:
+            raise MeshError(f"Options must be hashable, but {given!r} has an {error}.") from None
+        return given
+    for backend in catalog.installed_backends():
+        if (options := backend.options_from_native(given)) is not None:
+            return options
+    raise MeshError(
+        "A backend must be given as a name, an Options, (name, Options), or torch's options "
+        f"object for an installed plugin, got {given!r}."
+    )

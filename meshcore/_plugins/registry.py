@@ -1,0 +1,147 @@
+"""Loads plugins, each in isolation, and keeps what they offer or why they could not."""
+
+import importlib
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import importlib_metadata
+import pluggy
+
+from meshcore._plugins import hooks
+from meshcore._wording import name_error
+from meshcore.backend import CONTRACT_VERSION, Backend, Options
+from meshcore.errors import MeshError
+
+CORE_DISTRIBUTION = "torch-meshcore"
+_ENTRY_POINT_GROUP = "meshcore.plugins"
+_BUILT_IN_PLUGIN = "meshcore._builtin"
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A backend that a plugin offers, or with `flaw` set, tried to."""
+
+    name: str
+    distribution: str
+    backend: Backend | None = None
+    flaw: str | None = None
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.offers: list[Offer] = []
+        self.launchers: list[Any] = []
+        self._manager = pluggy.PluginManager(hooks.PROJECT)
+        self._manager.add_hookspecs(hooks)
+
+    def discover(self) -> None:
+        self._load("core", CORE_DISTRIBUTION, partial(importlib.import_module, _BUILT_IN_PLUGIN))
+        found = [
+            (entry.dist.name if entry.dist else entry.module, entry)
+            for entry in importlib_metadata.entry_points(group=_ENTRY_POINT_GROUP)
+        ]
+        # Every rank must settle a contested name alike, whatever order its disk lists files in.
+        found.sort(key=lambda pair: (not pair[0].startswith(CORE_DISTRIBUTION), pair[0]))
+        for distribution, entry in found:
+            self._load(entry.name, distribution, entry.load)
+
+    def _load(self, name: str, distribution: str, load: Callable[[], object]) -> None:
+        try:
+            self.add(load(), distribution)
+        except (Exception, SystemExit) as error:
+            flaw = f"its plugin failed to load ({name_error(error)}). Reinstall {distribution}"
+            self.offers.append(Offer(name.lower(), distribution, flaw=flaw))
+
+    def add(self, plugin: object, distribution: str) -> None:
+        if self._manager.is_registered(plugin):
+            return
+        try:
+            self._manager.register(plugin, name=f"{distribution}-{id(plugin)}")
+            self._manager.check_pending()
+            if not self._manager.get_hookcallers(plugin):
+                raise MeshError("it has no function marked @meshcore.hookimpl")
+            offers = [self._offer(b, distribution) for b in self._ask(plugin, "meshcore_backends")]
+            launchers = self._ask(plugin, "meshcore_launchers")
+        except BaseException:
+            if self._manager.is_registered(plugin):
+                self._manager.unregister(plugin)
+            raise
+        for offer in offers:
+            self.offers.append(self._unless_taken(offer))
+        self.launchers += launchers
+
+    def _ask(self, plugin: object, hook: str) -> list[Any]:
+        others = [other for other in self._manager.get_plugins() if other is not plugin]
+        answers = self._manager.subset_hook_caller(hook, others)()
+        return [item for answer in answers for item in answer]
+
+    @staticmethod
+    def _offer(backend: object, distribution: str) -> Offer:
+        if not isinstance(backend, Backend):
+            raise MeshError(f"meshcore_backends() must return Backend instances, got {backend!r}")
+        name = getattr(backend, "name", None)
+        if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise MeshError(
+                f"{type(backend).__name__}.name must be lower-case letters, digits and "
+                f"underscores, got {name!r}"
+            )
+        if flaw := _contract_flaw(backend):
+            return Offer(name, distribution, flaw=flaw)
+        return Offer(name, distribution, backend)
+
+    def _unless_taken(self, offer: Offer) -> Offer:
+        for holder in self.offers:
+            if holder.backend and offer.backend and holder.name == offer.name:
+                flaw = (
+                    f"{offer.distribution} claims the name {offer.name!r}, which "
+                    f"{holder.distribution} already has. Uninstall one of the two"
+                )
+                return Offer(offer.name, offer.distribution, flaw=flaw)
+        return offer
+
+
+def _contract_flaw(backend: Backend) -> str | None:
+    if backend.contract_version != CONTRACT_VERSION:
+        return (
+            f"it was written for contract version {backend.contract_version}, and this meshcore "
+            f"has version {CONTRACT_VERSION}. Upgrade the older of the two"
+        )
+    types = getattr(backend, "device_types", None)
+    if not isinstance(types, tuple | list | set | frozenset) or not types:
+        return f"its device_types must be a tuple such as ('cpu',), got {types!r}"
+    if not isinstance(backend.priority, int | float):
+        return f"its priority must be a number, got {backend.priority!r}"
+    if not (isinstance(backend.options_class, type) and issubclass(backend.options_class, Options)):
+        return f"its options_class must derive from Options, got {backend.options_class!r}"
+    return None
+
+
+_lock = threading.RLock()
+_registry: Registry | None = None
+
+
+def registry() -> Registry:
+    """The process's registry. Plugins are imported on the first call."""
+    global _registry
+    with _lock:
+        if _registry is None:
+            _registry = Registry()  # Set first: a plugin may call back while it is imported.
+            _registry.discover()
+        return _registry
+
+
+def register_plugin(module: object) -> None:
+    """Add a module, or any object, with `@meshcore.hookimpl` functions. Repeating it is harmless.
+
+    Every rank must register the same plugins before it makes a mesh.
+    """
+    name = getattr(module, "__name__", type(module).__name__)
+    with _lock:
+        try:
+            registry().add(module, name)
+        except (MeshError, pluggy.PluginValidationError) as error:
+            raise MeshError(f"{name} is not a valid plugin: {error}.") from None

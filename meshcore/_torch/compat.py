@@ -1,0 +1,85 @@
+"""Which torch this is, and what to say when a private name has moved."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from meshcore._wording import name_error
+from meshcore.errors import UnsupportedError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+NEWEST_TESTED = (2, 16)
+
+
+def uses_private_names(function: Callable[P, T]) -> Callable[P, T]:
+    """On a torch newer than any tested, blame a moved name or signature on the release."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except (AttributeError, ImportError, TypeError) as error:
+            if RELEASE <= NEWEST_TESTED:
+                raise
+            newest = ".".join(map(str, NEWEST_TESTED))
+            raise UnsupportedError(
+                f"torch {torch.__version__} has changed a private name that meshcore uses "
+                f"({name_error(error)}). This meshcore was tested up to torch {newest}: "
+                f"upgrade torch-meshcore, or install torch {newest}."
+            ) from error
+
+    return guarded
+
+
+def has_distributed() -> bool:
+    return torch.distributed.is_available()
+
+
+def c10d() -> Any:
+    """torch's `distributed_c10d` module."""
+    if not has_distributed():
+        raise UnsupportedError(
+            "This torch was built without torch.distributed, so only layouts and a one-rank "
+            "comm() work. Install a build that has it, such as any of the Linux wheels."
+        )
+    return importlib.import_module("torch.distributed.distributed_c10d")
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Suspend `FakeTensorMode` and its kin, so that grids of ranks hold values."""
+    with _dispatch_modes_off(), torch.device("cpu"):
+        yield
+
+
+@uses_private_names
+def _dispatch_modes_off() -> Any:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+def holds_values(tensor: torch.Tensor) -> bool:
+    """False for meta and fake tensors."""
+    return not tensor.is_meta and not hasattr(tensor, "fake_mode")
+
+
+@uses_private_names
+def read_reduce_op(op: Any) -> tuple[str, Any] | None:
+    """The name and the PREMUL_SUM factor of a `ReduceOp`, or None if `op` is something else."""
+    if not has_distributed():
+        return None
+    reduce_op = c10d().ReduceOp
+    if type(op) is reduce_op.RedOpType:
+        return op.name, None
+    if type(op) is reduce_op:
+        kind, factor = op.__getstate__()
+        return kind.name, factor
+    return None

@@ -1,0 +1,152 @@
+"""A torch `ProcessGroup` built around one c10d backend, by the group's members alone."""
+
+import importlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshcore._torch.compat import RELEASE, c10d, uses_private_names
+from meshcore.backend import GroupSpec
+
+_REDUCE_OPS = {"prod": "PRODUCT"}
+
+
+@uses_private_names
+def assemble(
+    native: Any, backend_name: str, device_types: Iterable[str], spec: GroupSpec, *, bind: bool
+) -> Any:
+    """Do for `native` what c10d does for the backends that it makes itself."""
+    module = c10d()
+    group = module.ProcessGroup(spec.store, spec.rank, spec.size)
+    kind = module.Backend.backend_type_map.get(backend_name, module.ProcessGroup.BackendType.CUSTOM)
+    group._set_default_backend(kind)
+    if bind and spec.device.index is not None:
+        group.bound_device_id = spec.device
+    for device_type in device_types:
+        group._register_backend(torch.device(device_type), kind, native)
+    group._set_group_name(spec.name)
+    group._set_group_desc(spec.description)
+    return group
+
+
+@uses_private_names
+def attach_monitors(group: Any, backend_name: str, ranks: Sequence[int]) -> None:
+    """From 2.16, NCCL's health check and flight recorder are hooks on the group."""
+    if RELEASE >= (2, 16):
+        module = c10d()
+        module.HealthCheckHook.attach(group)
+        config = module.BackendConfig(f"{group._device_types[0].type}:{backend_name}")
+        module._maybe_attach_flight_recorder(group, config, list(ranks))
+
+
+@uses_private_names
+def detach_monitors(group: Any) -> None:
+    if RELEASE >= (2, 16):
+        c10d()._remove_flight_recorder_hook(group)
+
+
+@uses_private_names
+def fake_backend(rank: int, size: int) -> Any:
+    c10d()
+    # The import also teaches `dist.new_group` the name "fake".
+    module = importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    return module.FakeProcessGroup._create_internal(rank, size)
+
+
+@uses_private_names
+def backend_of(group: Any, device: torch.device) -> Any:
+    """The c10d backend that `group` uses for `device`, or None if it has none."""
+    types = {served.type for served in group._device_types}
+    return group._get_backend(torch.device(device.type)) if device.type in types else None
+
+
+def operations_issued(group: Any) -> int | None:
+    """c10d's own count, which includes what torch issued directly. None if it keeps none."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):
+        return None
+
+
+class GroupCalls:
+    """A group's operations under one set of names. Each returns c10d's `Work`."""
+
+    @uses_private_names
+    def __init__(self, group: Any, size: int, barrier_device: torch.device) -> None:
+        self._group = group
+        self._size = size
+        self._c10d = c10d()
+        self._barrier_device = barrier_device
+        self._made_options: dict[tuple[str, str | None, int | None], Any] = {}
+        renamed = RELEASE >= (2, 13)
+        self.all_gather = group.all_gather_single if renamed else group._allgather_base
+        self._scatter_sum = group.reduce_scatter_single if renamed else group._reduce_scatter_base
+        self._all_to_all = group.all_to_all_single if renamed else group.alltoall_base
+
+    def _options(self, kind: str, op: str | None = None, root: int | None = None) -> Any:
+        options = self._made_options.get((kind, op, root))
+        if options is None:
+            options = self._made_options[kind, op, root] = getattr(self._c10d, kind)()
+            if op is not None:
+                options.reduceOp = getattr(self._c10d.ReduceOp, _REDUCE_OPS.get(op, op.upper()))
+            if root is not None:
+                options.rootRank = root
+        return options
+
+    def barrier(self) -> Any:
+        options = self._options("BarrierOptions")
+        options.device = self._barrier_device
+        return self._group.barrier(options)
+
+    def broadcast(self, t: Tensor, src: int) -> Any:
+        return self._group.broadcast([t], self._options("BroadcastOptions", None, src))
+
+    def all_reduce(self, t: Tensor, op: str) -> Any:
+        return self._group.allreduce([t], self._options("AllreduceOptions", op))
+
+    def reduce(self, t: Tensor, dst: int, op: str) -> Any:
+        return self._group.reduce([t], self._options("ReduceOptions", op, dst))
+
+    def reduce_scatter(self, out: Tensor, t: Tensor, op: str) -> Any:
+        return self._scatter_sum(out, t, self._options("ReduceScatterOptions", op))
+
+    def all_to_all(
+        self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int]
+    ) -> Any:
+        return self._all_to_all(out, t, out_counts, in_counts, self._options("AllToAllOptions"))
+
+    def gather(self, out: Tensor | None, t: Tensor, dst: int) -> Any:
+        return self._group.gather(self._parts(out), [t], self._options("GatherOptions", None, dst))
+
+    def scatter(self, out: Tensor, t: Tensor | None, src: int) -> Any:
+        options = self._options("ScatterOptions", None, src)
+        return self._group.scatter([out], self._parts(t), options)
+
+    def send(self, t: Tensor, dst: int) -> Any:
+        return self._group.send([t], dst, 0)
+
+    def recv(self, t: Tensor, src: int) -> Any:
+        return self._group.recv([t], src, 0)
+
+    def sendrecv(self, out: Tensor, t: Tensor, dst: int, src: int) -> Any:
+        if not self._group._get_backend(t.device).supports_coalescing:
+            return _Both(self.recv(out, src), self.send(t, dst))
+        # On a stream, a send and a receive progress together only if they are issued as one.
+        self._group._start_coalescing(t.device)
+        self.recv(out, src)
+        self.send(t, dst)
+        return self._group._end_coalescing(t.device)
+
+    def _parts(self, whole: Tensor | None) -> list[list[Tensor]]:
+        return [] if whole is None else [list(whole.chunk(self._size))]
+
+
+class _Both:
+    def __init__(self, *works: Any) -> None:
+        self._works = works
+
+    def wait(self, *timeout: Any) -> None:
+        for work in self._works:
+            work.wait(*timeout)

@@ -1,0 +1,137 @@
+"""c10d's process-wide tables: its default group, its groups by name, and its backends by name."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from meshcore._torch.compat import RELEASE, c10d, has_distributed, uses_private_names
+
+
+class _Watched(str):
+    """A table value that can be weakly referenced, so that we hear when torch drops its row."""
+
+    __slots__ = ("__weakref__",)
+
+
+@uses_private_names
+def on_destroy(group: Any, callback: Callable[[], None]) -> "weakref.finalize[[], Any]":
+    """Call back from inside `dist.destroy_process_group`, which has no hook of its own."""
+    configs = c10d()._world.pg_backend_config
+    configs[group] = watched = _Watched(configs[group])
+    finalizer = weakref.finalize(watched, callback)
+    finalizer.atexit = False
+    return finalizer
+
+
+@uses_private_names
+def enter(
+    group: Any, backend: str, device_types: Sequence[str], ranks: Sequence[int], store: Any
+) -> None:
+    """Make `group` known to the functions of `torch.distributed`."""
+    module = c10d()
+    world, name = module._world, group.group_name
+    world.pg_map[group] = (module.Backend(backend), store)
+    world.pg_names[group] = name
+    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    world.pg_backend_config[group] = ",".join(f"{kind}:{backend}" for kind in device_types)
+    world.pg_to_tag[group] = tag = f"ptd:{name}"
+    for key in ("", tag):
+        world.tags_to_pg.setdefault(key, []).append(group)
+    module._register_process_group(name, group)
+
+
+@uses_private_names
+def remove(group: Any) -> None:
+    module = c10d()
+    world = module._world
+    if group not in world.pg_names:
+        return
+    module._unregister_process_group(world.pg_names.pop(group))
+    world.tags_to_pg[""].remove(group)
+    del world.tags_to_pg[world.pg_to_tag.pop(group)]
+    for table in (world.pg_map, world.pg_group_ranks, world.pg_backend_config):
+        del table[group]
+    world.pg_coalesce_state.pop(group, None)
+
+
+class _Placeholder:
+    def shutdown(self) -> None:
+        pass
+
+    abort = shutdown
+
+
+@uses_private_names
+def pad_names(count: int) -> None:
+    """Lengthen the table of names, whose length salts `new_group`'s names before 2.14.
+
+    With `use_local_synchronization=True`, ranks whose tables differ in length never meet.
+    """
+    if RELEASE < (2, 14):
+        names = c10d()._world.pg_names
+        for _ in range(count):
+            names[_Placeholder()] = f"meshcore_padding_{len(names)}"
+
+
+@uses_private_names
+def unpad_names() -> None:
+    names = c10d()._world.pg_names
+    for placeholder in [key for key in names if isinstance(key, _Placeholder)]:
+        del names[placeholder]
+
+
+@uses_private_names
+def default_group() -> Any:
+    return c10d()._world.default_pg if has_distributed() else None
+
+
+@uses_private_names
+def default_store() -> tuple[Any, bool, bool]:
+    """The default group's store, and whether its server is in rank 0, or in torchrun's agent."""
+    module = c10d()
+    from_torch = str(module._default_pg_init_method).startswith(("env:", "tcp:"))
+    in_agent = from_torch and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return module._get_default_store(), from_torch and not in_agent, in_agent
+
+
+@uses_private_names
+def set_default_group(group: Any) -> None:
+    c10d()._update_default_pg(group)
+
+
+@uses_private_names
+def clear_default_group(*, abort: bool) -> None:
+    """Empty the tables, ending the groups that torch or the user made beside ours."""
+    module = c10d()
+    if module._world.default_pg is None:
+        return
+    if abort:
+        module._abort_process_group()
+    else:
+        module.destroy_process_group()
+
+
+@uses_private_names
+def describe(group: Any, device_type: str) -> tuple[tuple[int, ...], str | None] | None:
+    """A group's ranks and its backend for `device_type`, or None if torch does not know it."""
+    module = c10d()
+    if not isinstance(group, module.ProcessGroup) or group not in module._world.pg_group_ranks:
+        return None
+    pairs = (pair.split(":") for pair in module._world.pg_backend_config[group].split(","))
+    backends = {pair[0]: pair[-1] for pair in pairs}
+    return tuple(module._world.pg_group_ranks[group]), backends.get(device_type)
+
+
+def timeout_of(native: Any) -> timedelta | None:
+    return getattr(getattr(native, "options", None), "_timeout", None)
+
+
+def knows_backend(name: str) -> bool:
+    return name in c10d().Backend.backend_list
+
+
+@uses_private_names
+def add_backend(name: str, device_types: Sequence[str], create: Callable[[Any, Any], Any]) -> None:
+    c10d().Backend.register_backend(name, create, extended_api=True, devices=list(device_types))

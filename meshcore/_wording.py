@@ -1,0 +1,36 @@
+"""The phrases that messages share."""
+
+from collections.abc import Iterable
+
+_MOST_LISTED = 12
+
+
+def listed(items: Iterable[str]) -> str:
+    """Join with commas, cutting a list that would flood a log."""
+    words = list(items)
+    if len(words) > _MOST_LISTED:
+        words[_MOST_LISTED:] = [f"and {len(words) - _MOST_LISTED} more"]
+    return ", ".join(words)
+
+
+def quoted(names: Iterable[object]) -> str:
+    return listed(map(repr, names))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`[3, 0, 1]` becomes "ranks 0-1, 3", and `[2]` becomes "rank 2"."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    spans = listed(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
+
+
+def name_error(error: BaseException) -> str:
+    """One line for an exception."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

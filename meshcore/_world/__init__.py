@@ -1,0 +1,1 @@
+"""`World`: rendezvous, agreement, device choice, the group cache, diagnosis and teardown."""

@@ -1,0 +1,84 @@
+"""Plugins' names in `torch.distributed`, for `init_process_group` and `new_group`."""
+
+import json
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+
+from meshcore._comm.ledger import Ledger
+from meshcore._plugins import catalog
+from meshcore._plugins.choice import Choice
+from meshcore._torch import stores, tables
+from meshcore._world.group import Group, connect
+from meshcore._world.identity import host_id
+from meshcore.backend import Backend, GroupSpec, NativeBackend, Options
+from meshcore.errors import BackendUnavailableError
+
+_registered: set[str] = set()
+
+
+def register_with_torch() -> None:
+    """Make every plugin's name valid in `dist.init_process_group` and `dist.new_group`.
+
+    A name of torch's own is never taken: a transport called "mpi" becomes "meshcore_mpi".
+    Repeating the call is harmless, and it does not communicate.
+    """
+    for backend in catalog.installed_backends():
+        name_in_torch(backend)
+
+
+def name_in_torch(backend: Backend) -> str:
+    """A name under which torch can make more groups of this backend."""
+    name = backend.name
+    if name not in _registered and tables.knows_backend(name):
+        if isinstance(backend, NativeBackend):
+            return name
+        name = f"meshcore_{name}"
+    if name not in _registered:
+        tables.add_backend(name, backend.device_types, partial(_create, backend.name))
+        _registered.add(name)
+    return name
+
+
+def _create(name: str, request: Any, given_options: object) -> Any:
+    """What torch calls for each group. `request` is c10d's `_DistributedBackendOptions`."""
+    backend = catalog.get_backend(name)
+    choice = Choice(name, Options(timeout=request.timeout)).overridden((name, given_options))
+    rank, size, store = request.group_rank, request.group_size, request.store
+    address = stores.network_address(store)
+    spec = GroupSpec(
+        ranks=tuple(request.global_ranks_in_group or range(size)),
+        rank=rank,
+        device=_current_device(backend),
+        options=choice.options_for(backend),
+        timeout=choice.timeout,
+        store=store,
+        name=request.group_id,
+        description=f"torch group {request.group_id}",
+        one_host=_on_one_host(store, rank, size, choice.timeout),
+        master_addr=address[0] if address else None,
+    )
+    if objection := backend.unsuitable_reason(spec):
+        raise BackendUnavailableError(f"The backend {name!r} cannot serve this group: {objection}.")
+    if isinstance(backend, NativeBackend):
+        return backend.connect(spec)
+    from meshcore._torch.python_group import for_c10d
+
+    group = Group(connect(backend, spec), Ledger(spec.name, spec.ranks, spec.description), None)
+    return for_c10d(group.communicator, backend.device_types, spec)
+
+
+def _current_device(backend: Backend) -> torch.device:
+    for device_type in backend.device_types:
+        if device_type not in ("cpu", *backend.named_only_device_types):
+            return torch.device(device_type, backend.current_device(device_type))
+    return torch.device("cpu")
+
+
+def _on_one_host(store: Any, rank: int, size: int, timeout: timedelta) -> bool:
+    keys = [f"meshcore/host/{member}" for member in range(size)]
+    store.set(keys[rank], json.dumps(host_id()))
+    store.wait(keys, timeout)
+    return len(set(store.multi_get(keys))) == 1

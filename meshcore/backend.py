@@ -1,0 +1,260 @@
+"""The vendor's contract. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from meshcore._settings import as_timeout
+from meshcore.errors import MeshError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+#: The version of this contract. It changes only if a plugin written for it could not keep working.
+CONTRACT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A group's settings. Subclasses add a backend's own, as hashable fields with defaults."""
+
+    #: Seconds or a timedelta. None takes the mesh's.
+    timeout: float | timedelta | None = None
+    #: False gives the group a communicator that no equal group shares.
+    share: bool = True
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None:
+            as_timeout(self.timeout)
+        if not isinstance(self.share, bool):
+            raise MeshError(f"share must be True or False, got {self.share!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSpec:
+    """What one member knows about a group that is to be connected."""
+
+    #: The members' global ranks. A member's index here is its rank in the group.
+    ranks: tuple[int, ...]
+    #: This member's rank in the group.
+    rank: int
+    device: torch.device
+    #: An instance of the backend's `options_class`.
+    options: Options
+    timeout: timedelta
+    #: A `torch.distributed.Store` for this group alone. None if torch has no distributed package.
+    store: Any
+    #: The name that torch knows the group by: the same on all members, and from run to run.
+    name: str
+    #: A label for profiles and logs, such as "mesh_dp".
+    description: str
+    #: Whether all members share one host's loopback interface.
+    one_host: bool
+    #: The address at which this member reaches the store, if the store is on the network.
+    master_addr: str | None = None
+    #: The world's c10d backend, if this group is to be split from it.
+    split_from: Any = None
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+class Backend(ABC):
+    """A way to connect groups. One instance serves the whole process."""
+
+    #: Lower-case letters, digits and underscores.
+    name: str
+    #: The torch device types whose tensors it carries.
+    device_types: tuple[str, ...]
+    #: Those of `device_types` that it serves only when the user names it.
+    named_only_device_types: tuple[str, ...] = ()
+    #: With no backend named, the usable one of highest priority that suits the group is taken.
+    priority: int = 0
+    options_class: type[Options] = Options
+    #: The `CONTRACT_VERSION` that the backend was written for.
+    contract_version: int = 1
+    #: Whether two members of a group may use one accelerator.
+    shares_devices: bool = False
+    #: Whether the other ranks live on when one dies. Under mpiexec they do not.
+    survives_peer_death: bool = True
+
+    def unavailable_reason(self) -> str | None:
+        """Why it cannot run in this process, and the cure; None if it can. It starts nothing."""
+        return None
+
+    def unsuitable_reason(self, spec: GroupSpec) -> str | None:
+        """Why it cannot serve this group, or None.
+
+        All members ask at the same point, so they may exchange facts through `spec.store`.
+        One member's objection is enough.
+        """
+        return None
+
+    @abstractmethod
+    def connect(self, spec: GroupSpec) -> Any:
+        """Join the other members, and return a `Transport`. Only members call it, all at once.
+
+        It runs on a thread of its own, with this rank's device bound.
+        """
+
+    def options_from_native(self, native: object) -> Options | None:
+        """Translate one of torch's options objects, or return None if it is not this backend's."""
+        return None
+
+    def device_ids(self, device_type: str) -> Sequence[str]:
+        """An id for each visible accelerator, by index, that is the same in every process."""
+        module = _device_module(device_type)
+        return [str(module.get_device_properties(i).uuid) for i in range(module.device_count())]
+
+    def current_device(self, device_type: str) -> int:
+        """The index of this thread's accelerator, found without starting the runtime."""
+        module = _device_module(device_type)
+        return int(module.current_device()) if module.is_initialized() else 0
+
+    def bind_device(self, device: torch.device) -> None:
+        """Make an accelerator current on the calling thread."""
+        _device_module(device.type).set_device(device)
+
+
+def _device_module(device_type: str) -> Any:
+    import torch
+
+    return torch.get_device_module(device_type)
+
+
+class NativeBackend(Backend):
+    """A backend that is a c10d backend, such as `ProcessGroupGloo`.
+
+    torch gets it unwrapped. `comm()` gives it flat, contiguous tensors, and derives whatever
+    `supports` denies.
+    """
+
+    #: Whether operations run on a device's stream, so that `Work.wait()` does not block the host.
+    stream_ordered: bool = False
+    #: Operations whose `Work.wait(timeout)` may expire and be repeated without harm. Others that
+    #: block the host are awaited on a thread, which costs tens of microseconds.
+    pollable_operations: frozenset[str] = frozenset()
+    #: Operations that take CPU tensors only. `comm()` copies other tensors there and back.
+    cpu_only_operations: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def connect(self, spec: GroupSpec) -> Any:
+        """Join the other members, and return the c10d backend."""
+
+    def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        """Whether the c10d backend gets `operation` right. `op` is None unless it reduces.
+
+        Moving `torch.uint8` must work in `broadcast`, `all_gather`, `all_to_all`, `send` and
+        `recv`, or the operation is refused.
+        """
+        dtypes = ("torch.uint8", "torch.int32", "torch.int64", "torch.float32", "torch.float64")
+        return str(dtype) in dtypes and op in (None, "sum", "prod", "min", "max")
+
+    def prepare_group(self, group: Any, native: Any, spec: GroupSpec) -> None:
+        """Finish setting up, now that `native` is attached to the `ProcessGroup` `group`."""
+
+    def set_timeout(self, native: Any, timeout: timedelta) -> None:
+        native.set_timeout(timeout)
+
+    def abort(self, native: Any) -> None:
+        """Make the operations in flight fail, without waiting for any peer."""
+        native.abort()
+
+    def splits(self, options: Options) -> bool:
+        """Whether a mesh's groups with these options are split from the world's communicator.
+
+        If so, for each dimension every rank of the world calls either `connect`, with
+        `spec.split_from` set, or `skip_split`.
+        """
+        return False
+
+    def skip_split(self, parent: Any, device: torch.device) -> None:
+        """Take part in a split of `parent` without getting a group."""
+        parent.perform_nocolor_split(device)
+
+    def mark_stream(self, work: Any, device: torch.device) -> Callable[[], bool] | None:
+        """Return a test of whether the device has finished `work`, which was just awaited.
+
+        Only stream-ordered backends are asked. None means that it cannot be known.
+        """
+        import torch
+
+        module = _device_module(device.type)
+        if getattr(module, "is_current_stream_capturing", bool)():
+            return None
+        event = torch.Event(device)
+        event.record(torch.accelerator.current_stream(device))
+        return event.query
+
+
+class Transport(ABC):
+    """One member's connection to a group, written in Python. Every method blocks until done.
+
+    Only `send`, `recv` and `close` are required. meshcore derives the collectives that a subclass
+    does not override. Tensors are flat, contiguous and not empty (`all_to_all` may get empty
+    ones); `src` and `dst` are ranks in the group; `timeout` is in seconds. Raise `TimeoutError`
+    when it passes, and an `OSError` or a `RuntimeError` when the connection breaks.
+
+    Calls can come from several threads, but at any time there is at most one collective, one send
+    to each peer, and one receive from each peer.
+    """
+
+    @abstractmethod
+    def send(self, t: Tensor, dst: int, timeout: float) -> None:
+        """Send a `torch.uint8` tensor. It may block until `dst` receives."""
+
+    @abstractmethod
+    def recv(self, t: Tensor, src: int, timeout: float) -> None:
+        """Fill a `torch.uint8` tensor with the oldest message from `src`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything. Calls that are blocked on other threads must then raise."""
+
+    def abort(self) -> None:
+        """Like `close`, after a failure: it must not wait for any peer."""
+        self.close()
+
+    def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        """Whether an overridden collective takes this dtype and reduction (None if it moves)."""
+        return True
+
+    def barrier(self, timeout: float) -> None:
+        raise NotImplementedError
+
+    def broadcast(self, t: Tensor, src: int, timeout: float) -> None:
+        raise NotImplementedError
+
+    def all_reduce(self, t: Tensor, op: str, timeout: float) -> None:
+        """Every member must end with the same bits."""
+        raise NotImplementedError
+
+    def reduce(self, t: Tensor, dst: int, op: str, timeout: float) -> None:
+        """Members other than `dst` pass a copy, which may be overwritten."""
+        raise NotImplementedError
+
+    def all_gather(self, out: Tensor, t: Tensor, timeout: float) -> None:
+        raise NotImplementedError
+
+    def reduce_scatter(self, out: Tensor, t: Tensor, op: str, timeout: float) -> None:
+        raise NotImplementedError
+
+    def all_to_all(
+        self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int], timeout: float
+    ) -> None:
+        """The counts are of elements, one for each member."""
+        raise NotImplementedError
+
+    def gather(self, out: Tensor | None, t: Tensor, dst: int, timeout: float) -> None:
+        """`out` is None on members other than `dst`."""
+        raise NotImplementedError
+
+    def scatter(self, out: Tensor, t: Tensor | None, src: int, timeout: float) -> None:
+        """`t` is None on members other than `src`."""
+        raise NotImplementedError

@@ -1,0 +1,51 @@
+"""Everything that meshcore raises."""
+
+from collections.abc import Iterable
+
+
+class MeshcoreError(Exception):
+    """The base of all meshcore errors."""
+
+
+class _BlamingError(MeshcoreError):
+    ranks: tuple[int, ...]
+
+    def __init__(self, message: str, *, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(sorted(ranks))
+
+
+class MeshError(MeshcoreError, ValueError):
+    """An argument is wrong. Nothing was sent."""
+
+
+class BackendUnavailableError(MeshcoreError):
+    """The backend is not installed, or cannot run here."""
+
+
+class LaunchError(MeshcoreError):
+    """The launcher's environment does not describe one consistent job."""
+
+
+class UnsupportedError(MeshcoreError):
+    """The backend, or this torch, cannot do what was asked. Nothing was sent."""
+
+
+class ClosedError(MeshcoreError):
+    """The world or communicator was closed by this process."""
+
+
+class DeviceError(_BlamingError):
+    """A rank has no device of its own. `ranks` holds the global ranks at fault."""
+
+
+class MismatchError(_BlamingError):
+    """Ranks disagree. `ranks` holds the global ranks that differ from the majority."""
+
+
+class CommError(_BlamingError):
+    """Communication broke. `ranks` holds the global ranks at fault, and is empty if unknown."""
+
+
+class CommTimeoutError(CommError, TimeoutError):
+    """Some ranks did not take part in time."""
