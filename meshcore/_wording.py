@@ -1,5 +1,6 @@
 """The phrases that messages share."""
 
+import re
 from collections.abc import Iterable
 
 _MOST_LISTED = 12
@@ -33,4 +34,6 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def name_error(error: BaseException) -> str:
     """One line for an exception."""
     first_line = str(error).strip().partition("\n")[0]
+    if from_cpp := re.match(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] (.*?)(?:\. |$)", first_line):
+        first_line = from_cpp[1]  # Without the build machine's path, and the general advice.
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -96,12 +96,23 @@ class Backend(ABC):
         """
         return None
 
+    def start(self) -> None:  # noqa: B027
+        """Start a runtime that all ranks must enter together, as with `MPI_Init`.
+
+        It is called before every `connect`, on the caller's thread. When a mesh prefers this
+        backend, the ranks outside the mesh call it too.
+        """
+
     @abstractmethod
     def connect(self, spec: GroupSpec) -> Any:
         """Join the other members, and return a `Transport`. Only members call it, all at once.
 
         It runs on a thread of its own, with this rank's device bound.
         """
+
+    def launcher_command(self, ranks: int) -> Sequence[str] | None:
+        """For a backend that needs its own launcher, how `meshcore check` is to start ranks."""
+        return None
 
     def options_from_native(self, native: object) -> Options | None:
         """Translate one of torch's options objects, or return None if it is not this backend's."""

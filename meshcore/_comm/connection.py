@@ -1,5 +1,6 @@
 """What a communicator needs from either kind of backend."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
@@ -62,6 +63,6 @@ class Connection(ABC):
     def abort(self) -> None:
         """Fail what is in flight, here and on the peers, without waiting for any. Repeatable."""
 
-    @abstractmethod
     def release(self) -> None:
-        """Let go of the backend's objects, after `close` or `abort`."""
+        """Let go of the backend's objects and the store, after `close` or `abort`."""
+        self.spec = dataclasses.replace(self.spec, store=None, split_from=None)

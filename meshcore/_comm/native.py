@@ -134,6 +134,7 @@ class NativeConnection(Connection):
             native_group.detach_monitors(self.group)
         self._waiter.stop()
         self.group = self.native = self._calls = None
+        super().release()
 
 
 class StreamConnection(NativeConnection):

@@ -125,9 +125,6 @@ class TransportConnection(Connection):
     def abort(self) -> None:
         self._end(self._transport.abort)
 
-    def release(self) -> None:
-        self._is_native.cache_clear()
-
     def _end(self, end_transport: Callable[[], None]) -> None:
         if not self._ended:
             self._ended = True

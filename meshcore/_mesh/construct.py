@@ -110,7 +110,7 @@ def _connect_in(world: World, plan: Plan, device_type: str) -> Family:
         if misfit:
             raise misfit
         for choice in choices:
-            world._groups.candidates(choice, device_type)
+            world._groups.candidates(choice, device_type)[0].start()
         family.device = world._device_for(device_type)
         if first:
             request = world._request_for_all(for_torch, family.device)

@@ -98,8 +98,9 @@ def read_backend_argument(argument: BackendArgument) -> tuple[str | None, Option
         return name, Choice(name, options).options_for(named[0]) if named else options
     owners = [
         backend.name
+        for kind in type(options).__mro__  # The closest class first.
         for backend in installed
-        if backend.options_class is not Options and isinstance(options, backend.options_class)
+        if backend.options_class is kind is not Options
     ]
     # A name that is not installed is reported later, when the ranks have compared notes.
     if name in owners or (name and all(backend.name != name for backend in installed)):

@@ -102,15 +102,20 @@ def set_default_group(group: Any) -> None:
 
 
 @uses_private_names
-def clear_default_group(*, abort: bool) -> None:
-    """Empty the tables, ending the groups that torch or the user made beside ours."""
-    module = c10d()
-    if module._world.default_pg is None:
-        return
-    if abort:
-        module._abort_process_group()
-    else:
-        module.destroy_process_group()
+def clear_default_group() -> None:
+    """Shut down every group that torch knows, in an order that all ranks share."""
+    if default_group() is not None:
+        c10d().destroy_process_group()
+
+
+@uses_private_names
+def drop_default_group() -> list[Any]:
+    """Empty the tables, and return their groups untouched."""
+    names = c10d()._world.pg_names
+    groups = list(names)
+    names.clear()  # This is the table that torch shuts groups down from.
+    clear_default_group()
+    return groups
 
 
 @uses_private_names

@@ -54,25 +54,26 @@ def automatic_type() -> str:
     return "cpu"
 
 
-def device_keeper(device_type: str) -> Backend:
-    """The backend that lists and binds devices of this type."""
+def device_keeper(device_type: str, rank: int) -> tuple[Backend, int]:
+    """The backend that lists and binds devices of this type, and how many it sees."""
     for backend in catalog.usable_backends(device_type):
-        if "meta" not in backend.device_types and _visible(backend, device_type):
-            return backend
+        named_only = device_type in backend.named_only_device_types
+        try:
+            if "meta" not in backend.device_types and (ids := backend.device_ids(device_type)):
+                return backend, len(ids)
+        except (RuntimeError, AssertionError) as error:  # torch asserts that it has the device.
+            if not named_only:
+                raise DeviceError(
+                    f"rank {rank} cannot list its {device_type} devices ({name_error(error)}). "
+                    "Check the driver.",
+                    ranks=[rank],
+                ) from error
     raise catalog.none_usable(device_type, "this world")
-
-
-def _visible(backend: Backend, device_type: str) -> int:
-    try:
-        return len(backend.device_ids(device_type))
-    except (RuntimeError, AssertionError):  # torch asserts that it was built for the device.
-        return 0
 
 
 def choose_and_bind(wanted: torch.device, rank: int, local_rank: int) -> torch.device:
     """The user's choice stands. Otherwise a host's devices go to its ranks in order."""
-    keeper = device_keeper(wanted.type)
-    count = len(keeper.device_ids(wanted.type))
+    keeper, count = device_keeper(wanted.type, rank)
     index = wanted.index
     if index is None:
         # Device 0 is no sign of a choice: an import that starts the runtime makes it current.

@@ -169,6 +169,7 @@ class Groups:
     def _connect(
         self, meeting: Meeting, request: Request, backend: Backend, spec: GroupSpec, group_id: str
     ) -> Group:
+        backend.start()
         ledger = Ledger(group_id, request.members, request.label)
         connection = meeting.perform(
             f"connecting {ledger.describe()} on {backend.name!r}",

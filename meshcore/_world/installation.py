@@ -39,20 +39,28 @@ class Installation:
         tables.enter(process_group, name, group.backend.device_types, spec.ranks, spec.store)
         self._entered[group] = tables.on_destroy(process_group, group.channel.mark_closed)
 
-    def end(self, *, abort: bool) -> None:
-        """Take the world out of torch's tables. With our own default group, empty them."""
+    def end(self, *, abort: bool) -> list[Any]:
+        """Take the world out of torch's tables, and with our own default group, empty them.
+
+        Returns the groups that torch or the user made, if they remain to be aborted.
+        """
         self._default_watch.detach()
+        others = []
         if self._destroyed:
-            return
-        if self._owns_default:
-            tables.clear_default_group(abort=abort)
-            self._mark_all_closed()
-        else:
+            pass
+        elif not self._owns_default:
             for group, watch in self._entered.items():
                 watch.detach()
                 tables.remove(group.process_group())
             tables.unpad_names()
+        elif abort:
+            ours = [group.process_group() for group in self._entered]
+            others = [group for group in tables.drop_default_group() if group not in ours]
+        else:
+            tables.clear_default_group()
+            self._mark_all_closed()
         self._destroyed = True
+        return others
 
     def _torch_destroyed_all(self) -> None:
         self._destroyed = True

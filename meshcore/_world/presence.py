@@ -152,7 +152,7 @@ class Presence:
             gone |= self._found_silent | set((self.finding or {}).get("silent", ()))
             if not (remaining := set(range(self._size)) - gone):
                 return
-            if not vigil.left:
+            if not vigil.left or remaining <= set((self.finding or {}).get("ranks", ())):
                 break
             if vigil.waited > next_survey:
                 on_delay()

@@ -47,12 +47,10 @@ def close_groups(
 def abort_groups(groups: Sequence[Group], installation: Installation | None = None) -> None:
     """Abort all at once, since one NCCL communicator's abort can wait for another's kernel."""
     vigil = Vigil(_ABORT_PATIENCE)
+    others = installation.end(abort=True) if installation else []
     aborts = [run_aside("abort", group.channel.abort) for group in groups]
-    prompt = all(finishes(abort, vigil.left) for abort in aborts)
-    if installation is not None:
-        ending = run_aside("abort", lambda: installation.end(abort=True))
-        prompt = finishes(ending, max(vigil.left, 1.0)) and prompt
-    if not prompt:
+    aborts += [run_aside("abort", group.abort) for group in others]
+    if not all(finishes(abort, vigil.left) for abort in aborts):
         _log.warning("A backend did not abort within %g s, and is left behind.", _ABORT_PATIENCE)
 
 

@@ -62,6 +62,7 @@ def _create(name: str, request: Any, given_options: object) -> Any:
     )
     if objection := backend.unsuitable_reason(spec):
         raise BackendUnavailableError(f"The backend {name!r} cannot serve this group: {objection}.")
+    backend.start()
     if isinstance(backend, NativeBackend):
         return backend.connect(spec)
     from meshcore._torch.python_group import for_c10d

@@ -1,0 +1,125 @@
+"""Starts a function on real processes, one for each rank, and leaves none behind."""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+# Importing these costs seconds, so ranks are forked from a server that has done it once.
+_PRELOADED = [
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "torch.distributed.tensor.parallel",
+    "meshcore._mesh.mesh",
+]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        return int(holder.getsockname()[1])
+
+
+def plain_environments(size: int) -> list[dict[str, str]]:
+    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [
+        {**shared, "MESHCORE_LAUNCHER": "env", "RANK": str(rank), "LOCAL_RANK": str(rank)}
+        for rank in range(size)
+    ]
+
+
+class ForkedRanks:
+    """Runs a picklable `main()` once for each environment. Logs go to `folder`."""
+
+    def __init__(
+        self,
+        main: Callable[[], object],
+        environments: Sequence[Mapping[str, str]],
+        folder: Path,
+        preload: Sequence[str] = (),
+    ) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([*_PRELOADED, *preload])
+        self.logs = [folder / f"{index}.log" for index in range(len(environments))]
+        self.processes = [
+            context.Process(target=_be_rank, args=(main, {**os.environ, **environment}, log))
+            for environment, log in zip(environments, self.logs, strict=True)
+        ]
+        for process, log in zip(self.processes, self.logs, strict=True):
+            log.write_text("")
+            process.start()
+
+    def exit_codes(self) -> list[int | None]:
+        return [process.exitcode for process in self.processes]
+
+    def end(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+
+
+class LaunchedRanks:
+    """Runs a picklable `main()` under a launcher such as `["mpiexec", "-n", "4"]`."""
+
+    def __init__(self, main: Callable[[], object], launcher: Sequence[str], folder: Path) -> None:
+        (folder / "main.pickle").write_bytes(pickle.dumps(main))
+        self.logs = [folder / "launcher.log"]
+        with self.logs[0].open("w") as log:
+            self._launcher = subprocess.Popen(
+                [*launcher, sys.executable, "-m", __name__, str(folder / "main.pickle")],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def exit_codes(self) -> list[int | None]:
+        return [self._launcher.poll()]
+
+    def end(self) -> None:
+        self._launcher.terminate()  # A launcher ends its ranks, if it is given the chance.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._launcher.wait(10)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._launcher.pid, signal.SIGKILL)
+        self._launcher.wait()
+
+
+def _be_rank(main: Callable[[], Any], environment: dict[str, str], log: Path) -> None:
+    import torch
+
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    torch.set_num_threads(1)
+    # multiprocessing skips Python's own way of ending, on which closing a world depends.
+    try:
+        main()
+    except SystemExit:
+        raise
+    except BaseException as error:
+        sys.last_value = error
+        traceback.print_exc()
+        sys.exit(1)
+    finally:
+        atexit._run_exitfuncs()
+
+
+if __name__ == "__main__":
+    pickle.loads(Path(sys.argv[1]).read_bytes())()

@@ -1,0 +1,172 @@
+"""Runs checks on real processes, and outlives whatever the backend does to them."""
+
+import json
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import meshcore
+from meshcore._plugins import catalog
+from meshcore._wording import quoted
+from meshcore.testing._checks import CHECKS, OPERATION_TIMEOUT, Check, run_on_rank
+from meshcore.testing._processes import ForkedRanks, LaunchedRanks, plain_environments
+
+_MOST_RANKS = 4  # The checks' batches and exact sums are made for up to this many.
+_START_UP_PATIENCE = 60.0
+_HANG = OPERATION_TIMEOUT + 10
+_FAULT_HANG = 15.0
+
+
+@dataclass
+class Result:
+    """One check's outcome, over all the rank counts that it ran with."""
+
+    name: str
+    #: How many cases were "native", "derived" or "unsupported", or simply "passed".
+    cases: Counter[str] = field(default_factory=Counter)
+    failure: str | None = None
+
+    @property
+    def status(self) -> str:
+        """The first that applies of failed, native, derived, passed, unsupported and skipped."""
+        kinds = ("native", "derived", "passed", "unsupported")
+        return "failed" if self.failure else next((k for k in kinds if self.cases[k]), "skipped")
+
+
+def check_backend(
+    backend: str,
+    ranks: int | None = None,
+    *,
+    device_type: str | None = None,
+    only: Collection[str] | None = None,
+    plugins: Sequence[str] = (),
+    progress: Callable[[str, int, str | None], None] = lambda check, size, failure: None,
+) -> list[Result]:
+    """Run the contract on 1 to `ranks` processes, by default 4 or as many as there are devices.
+
+    `only` names the checks to run, `plugins` names modules to register that are not installed,
+    and `progress` hears of each check and rank count as it ends.
+    """
+    for plugin in plugins:
+        meshcore.register_plugin(import_module(plugin))
+    subject = _find(backend)
+    automatic = [t for t in subject.device_types if t not in subject.named_only_device_types]
+    device_type = device_type or (automatic or subject.device_types)[0]
+    most = _rank_count(subject, device_type, ranks)
+    names = [check.name for check in CHECKS]
+    if unknown := set(only or ()) - set(names):
+        raise meshcore.MeshError(f"There is no check {quoted(unknown)}. Choose from {names}.")
+    chosen = [check for check in CHECKS if only is None or check.name in only]
+    results = {check.name: Result(check.name) for check in chosen}
+    for size in range(1, most + 1):
+        due = [
+            check
+            for check in chosen
+            if size >= check.fewest_ranks
+            and (check.every_size or size == most)
+            and not results[check.name].failure
+        ]
+        while due:
+            ends = (index + 1 for index, check in enumerate(due) if check.destructive)
+            batch = due[: next(ends, len(due))]
+            main = partial(
+                run_on_rank, subject.name, device_type, plugins, most, [c.name for c in batch]
+            )
+            for check, outcome in _run_batch(subject, main, size, batch):
+                due.remove(check)
+                result = results[check.name]
+                result.cases += outcome.cases
+                result.failure = outcome.failure and f"With {size} rank(s), {outcome.failure}"
+                progress(check.name, size, result.failure)
+    return list(results.values())
+
+
+def _find(name: str) -> meshcore.Backend:
+    """A backend that has its own launcher is unavailable here, and usable under that."""
+    for backend in catalog.installed_backends():
+        if backend.name == catalog.as_backend_name(name) and backend.launcher_command(1):
+            return backend
+    return meshcore.get_backend(name)
+
+
+def _rank_count(backend: meshcore.Backend, device_type: str, asked: int | None) -> int:
+    if asked is not None and not 1 <= asked <= _MOST_RANKS:
+        raise meshcore.MeshError(f"The checks run on 1 to {_MOST_RANKS} ranks, got {asked}.")
+    if device_type == "cpu" or backend.shares_devices:
+        return asked or _MOST_RANKS
+    devices = len(backend.device_ids(device_type))
+    if asked and asked > devices:
+        raise meshcore.MeshError(f"{asked} ranks need a {device_type} device each, of {devices}.")
+    return asked or min(devices, _MOST_RANKS)
+
+
+def _run_batch(backend: meshcore.Backend, main: Any, size: int, batch: Sequence[Check]) -> Any:
+    """Yield each check with its outcome. The first failure ends the processes, and the batch."""
+    with tempfile.TemporaryDirectory(prefix="meshcore-check-") as name:
+        folder = Path(name)
+        ranks: ForkedRanks | LaunchedRanks
+        if command := backend.launcher_command(size):
+            ranks = LaunchedRanks(partial(main, folder), command, folder)
+        else:
+            ranks = ForkedRanks(partial(main, folder), plain_environments(size), folder)
+        try:
+            _await_start(ranks, folder, size)
+            for check in batch:
+                patience = _FAULT_HANG if check.destructive else _HANG
+                outcome = _await_outcome(ranks, folder, check, size, patience)
+                yield check, outcome
+                if outcome.failure:
+                    return
+            deadline = time.monotonic() + (0 if batch[-1].destructive else _HANG)
+            while None in ranks.exit_codes() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            ranks.end()
+
+
+def _await_start(ranks: ForkedRanks | LaunchedRanks, folder: Path, size: int) -> None:
+    deadline = time.monotonic() + _START_UP_PATIENCE
+    while len(list(folder.glob("*.notes"))) < size and time.monotonic() < deadline:
+        if any(code is not None for code in ranks.exit_codes()):
+            return
+        time.sleep(0.02)
+
+
+def _notes(folder: Path, check: Check) -> list[dict[str, Any]]:
+    lines = (line for path in folder.glob("*.notes") for line in path.read_text().splitlines(True))
+    notes = (json.loads(line) for line in lines if line.endswith("\n"))
+    return [note for note in notes if note["check"] == check.name]
+
+
+def _await_outcome(
+    ranks: ForkedRanks | LaunchedRanks, folder: Path, check: Check, size: int, patience: float
+) -> Result:
+    deadline = time.monotonic() + patience
+    while True:
+        codes = ranks.exit_codes()
+        notes = _notes(folder, check)
+        if failures := [note for note in notes if "failure" in note]:
+            if all(note["echo"] for note in failures) and time.monotonic() < deadline:
+                deadline = min(deadline, time.monotonic() + 1)
+            else:
+                first = min(failures, key=lambda note: (note["echo"], note["rank"] or 0))
+                where = "at start-up" if first["rank"] is None else f"on rank {first['rank']}"
+                return Result(check.name, failure=f"{where}: {first['failure']}")
+        elif len(notes) >= size - check.kills:
+            return Result(check.name, Counter(min(notes, key=lambda note: note["rank"])["tally"]))
+        elif any(codes[: len(codes) - check.kills]) or None not in codes:
+            log = "".join(path.read_text(errors="replace")[-600:] for path in ranks.logs)
+            return Result(check.name, failure=f"a process ended, with the codes {codes}.\n{log}")
+        elif time.monotonic() > deadline:
+            return Result(
+                check.name,
+                failure=f"it hung for {patience:g} s. A blocked call must raise TimeoutError at "
+                "its timeout, and must raise when close() is called from another thread.",
+            )
+        time.sleep(0.02)

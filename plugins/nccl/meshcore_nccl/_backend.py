@@ -1,0 +1,69 @@
+"""Connecting `ProcessGroupNCCL`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from meshcore import GroupSpec, NativeBackend, Options
+from meshcore_nccl._options import NcclOptions, from_native, native_class, to_native
+
+if TYPE_CHECKING:
+    import torch
+
+_INTEGERS = ("torch.uint8", "torch.int8", "torch.int32", "torch.int64")
+_FLOATS = ("torch.float16", "torch.bfloat16", "torch.float32", "torch.float64")
+
+
+class NcclBackend(NativeBackend):
+    name = "nccl"
+    device_types = ("cuda",)
+    priority = 50
+    options_class = NcclOptions
+    stream_ordered = True
+
+    def unavailable_reason(self) -> str | None:
+        import torch
+
+        if native_class() is None:
+            return (
+                f"torch {torch.__version__} was built without NCCL. "
+                "Install a CUDA or ROCm build of torch"
+            )
+        if torch.cuda.device_count() == 0:  # Unlike is_available(), this leaves fork() usable.
+            return (
+                "no cuda device is visible. Check the driver (nvidia-smi or rocm-smi), "
+                "CUDA_VISIBLE_DEVICES, and that the job or container was given a device"
+            )
+        return None
+
+    def options_from_native(self, native: object) -> Options | None:
+        is_ours = native_class() is not None and isinstance(native, native_class().Options)
+        return from_native(native) if is_ours else None
+
+    def splits(self, options: Options) -> bool:
+        return isinstance(options, NcclOptions) and options.split
+
+    def connect(self, spec: GroupSpec) -> Any:
+        assert isinstance(spec.options, NcclOptions)
+        nccl = native_class()
+        options = to_native(spec.options)
+        options._timeout = spec.timeout
+        options.global_ranks_in_group = list(spec.ranks)
+        options.group_name = spec.name
+        if nccl.__name__ == "ProcessGroupNCCL2":  # The engine of torch 2.16 on.
+            options.group_desc = spec.description
+            if spec.split_from is not None:
+                return spec.split_from.split(spec.store, list(spec.ranks), options)
+            return nccl(spec.store, spec.rank, spec.size, options, spec.device)
+        if spec.split_from is not None:
+            options.split_from = spec.split_from
+            options.split_color = min(spec.ranks)  # The groups of one split are disjoint.
+        return nccl(spec.store, spec.rank, spec.size, options)
+
+    def prepare_group(self, group: Any, native: Any, spec: GroupSpec) -> None:
+        native.eager_connect_single_device(spec.device)
+
+    def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        if op == "avg":
+            return str(dtype) in _FLOATS
+        return str(dtype) in _INTEGERS + _FLOATS and op in (None, "sum", "prod", "min", "max")

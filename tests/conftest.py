@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import meshcore
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def _outside_any_job(monkeypatch):
+    """Tests see no launcher and no settings but their own, and leave no default world."""
+    prefixes = ("MESHCORE_", "SLURM_", "OMPI_COMM", "PMI", "PALS_", "TORCHELASTIC_", "MASTER_")
+    for name in os.environ:
+        if name.startswith(prefixes) or name in ("RANK", "WORLD_SIZE", "GLOO_SOCKET_IFNAME"):
+            monkeypatch.delenv(name)
+    yield
+    meshcore.shutdown()

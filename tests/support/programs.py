@@ -1,0 +1,71 @@
+"""Real programs: running them with a deadline, and skipping where they are missing."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+OPEN_MPI = ["mpiexec.openmpi", "--allow-run-as-root", "--oversubscribe"]
+MPICH = ["mpiexec.mpich"]
+#: What mpi4py is to load under each.
+MPI_LIBRARIES = {"mpiexec.openmpi": "libmpi.so.40", "mpiexec.mpich": "libmpich.so.12"}
+
+
+def unavailable(reason):
+    """CI installs everything, so there a skip would hide a fault."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need(*programs, root=False):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        unavailable(f"needs {', '.join(missing)}")
+    if root and os.geteuid() != 0:
+        unavailable("needs root")
+
+
+@contextlib.contextmanager
+def started(command, *, env=None, cwd=None, output=subprocess.PIPE):
+    """A process that is killed on the way out, with all its descendants."""
+    process = subprocess.Popen(
+        list(map(str, command)),
+        env={**os.environ, "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in (env or {}).items()}},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def finish(process, *, code=0, deadline=200):
+    output, _ = process.communicate(timeout=deadline)
+    assert code is None or process.returncode == code, output
+    return output
+
+
+def execute(command, *, code=0, deadline=200, **how):
+    with started(command, **how) as process:
+        return finish(process, code=code, deadline=deadline)
+
+
+def python(source, **how):
+    return execute([sys.executable, "-c", source], **how)

@@ -1,0 +1,27 @@
+"""Our own backends, through the kit that vendors use."""
+
+import pytest
+
+from meshcore.testing import BackendConformance
+from support.programs import ROOT
+
+pytestmark = pytest.mark.bridge
+
+
+@pytest.fixture(autouse=True)
+def _examples_importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "socket_backend")
+
+
+class TestGloo(BackendConformance):
+    backend = "gloo"
+
+
+class TestLocal(BackendConformance):
+    backend = "local"
+    ranks = 1
+
+
+class TestDerivedFromSendAndRecv(BackendConformance):
+    backend = "sockets"
+    plugins = ("acme_sockets",)

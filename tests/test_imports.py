@@ -1,0 +1,170 @@
+"""What importing costs, and what works with parts missing or broken."""
+
+import inspect
+import re
+import textwrap
+
+import pytest
+import torch
+
+import meshcore
+from support.programs import ROOT, python
+
+
+def test_every_exported_name_exists_and_is_documented():
+    assert len(set(meshcore.__all__)) == len(meshcore.__all__)
+    manual = (ROOT / "docs" / "api.md").read_text()
+    for name in meshcore.__all__:
+        assert getattr(meshcore, name) is not None
+        assert re.search(rf"\b{name}\b", manual), name
+    public = {
+        n for n in dir(meshcore) if n[0] != "_" and not inspect.ismodule(getattr(meshcore, n))
+    }
+    assert public - {"TYPE_CHECKING"} == set(meshcore.__all__)
+
+
+def test_errors_have_the_promised_bases():
+    errors = [getattr(meshcore, name) for name in meshcore.__all__ if name.endswith("Error")]
+    assert all(issubclass(error, meshcore.MeshcoreError) for error in errors)
+    assert issubclass(meshcore.MeshError, ValueError)
+    assert issubclass(meshcore.CommTimeoutError, meshcore.CommError)
+    assert issubclass(meshcore.CommTimeoutError, TimeoutError)
+
+
+def test_import_loads_neither_torch_nor_a_plugin():
+    python("""
+import sys, meshcore
+meshcore.Layout((2, 2)).groups(0)
+assert not [name for name in sys.modules if name.startswith(("torch", "meshcore_", "pluggy"))]
+meshcore.detect_launch({})
+import meshcore_gloo, meshcore_nccl, meshcore_xccl
+meshcore_nccl.NcclOptions(max_ctas=4), meshcore_xccl.XcclOptions(), meshcore_gloo.GlooOptions()
+assert "torch" not in sys.modules and "mpi4py" not in sys.modules
+""")
+
+
+@pytest.mark.bridge
+def test_a_torch_without_distributed():
+    # No such build is published. torch decides by these attributes, as it is imported.
+    python("""
+import builtins, sys
+real = builtins.hasattr
+hidden = ("_c10d_init", "_rpc_init", "_dist_autograd_init")
+builtins.hasattr = lambda thing, name: name not in hidden and real(thing, name)
+import torch, meshcore, pytest
+assert not torch.distributed.is_available()
+assert "built without" in {b.name: b.reason for b in meshcore.list_backends()}["gloo"]
+mesh = meshcore.init_device_mesh("cpu", (1, 1), mesh_dim_names=("dp", "tp"))
+out = torch.zeros(1, 2)
+mesh.comm("dp").all_gather(out, torch.ones(2))
+mesh.flatten().comm().all_reduce(out, "avg")
+assert out.tolist() == [[1, 1]] and mesh.comm().backend == "local"
+with pytest.raises(meshcore.UnsupportedError, match="built without torch.distributed"):
+    mesh.to_torch()
+""")
+
+
+def _install(folder, distribution, entry, source):
+    module = distribution.replace("-", "_")
+    (folder / f"{module}.py").write_text(textwrap.dedent(source))
+    info = folder / f"{module}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[meshcore.plugins]\n{entry} = {module}\n")
+
+
+def _plugin(name, extra=""):
+    return f"""
+        import meshcore
+        class Mine(meshcore.Backend):
+            name, device_types = {name!r}, ("cpu",)
+            {extra}
+            def connect(self, spec): raise NotImplementedError
+        @meshcore.hookimpl
+        def meshcore_backends(): return [Mine()]
+    """
+
+
+def test_bad_plugins_are_listed_and_harm_no_other(tmp_path):
+    _install(tmp_path, "acme-broken", "broken", "raise OSError('libacme.so is missing')")
+    _install(tmp_path, "acme-exits", "exits", "raise SystemExit(3)")
+    _install(tmp_path, "acme-empty", "empty", "")
+    _install(tmp_path, "acme-typo", "typo", _plugin("typo").replace("_backends", "_backend"))
+    _install(tmp_path, "acme-thief", "thief", _plugin("gloo"))
+    _install(tmp_path, "acme-future", "future", _plugin("future", "contract_version = 99"))
+    _install(tmp_path, "acme-shy", "shy", _plugin("shy", "def unavailable_reason(s): 1 / 0"))
+    output = python(
+        """
+import meshcore, sys
+listed = meshcore.list_backends()
+assert [b.name for b in listed] == sorted(b.name for b in listed)
+assert "mpi4py.MPI" not in sys.modules
+for b in listed: print(b.name, b.distribution, b.available, b.reason)
+assert meshcore.init_device_mesh("cpu", (1,)).comm().backend == "gloo"
+try: meshcore.get_backend(" Broken ")
+except meshcore.BackendUnavailableError as error: print("raised:", error)
+""",
+        env={"PYTHONPATH": tmp_path},
+    )
+    for line in (
+        r"broken acme-broken False .*OSError: libacme.so is missing",
+        r"exits acme-exits False .*SystemExit",
+        r"empty acme-empty False .*no function marked",
+        r"typo acme-typo False .*meshcore_backend",
+        r"gloo torch-meshcore-gloo True None",
+        r"gloo acme-thief False acme-thief claims .* torch-meshcore-gloo already has",
+        r"future acme-future False .*contract version 99",
+        r"shy acme-shy False .*ZeroDivisionError",
+        r"mpi torch-meshcore-mpi False no MPI launcher",
+        r"raised: .*libacme.so is missing",
+    ):
+        assert re.search(f"^{line}", output, re.MULTILINE), output
+
+
+def test_with_no_plugin():
+    python("""
+import importlib_metadata
+importlib_metadata.entry_points = lambda **_: []
+import meshcore, pytest, torch
+assert [b.name for b in meshcore.list_backends()] == ["fake", "local"]
+with pytest.raises(meshcore.BackendUnavailableError, match="not installed.*torch-meshcore-nccl"):
+    meshcore.init_device_mesh("cpu", (1,), backend="nccl")
+mesh = meshcore.init_device_mesh("cpu", (-1,))
+t = torch.ones(2)
+torch.distributed.all_reduce(t, group=torch.distributed.new_group([0]))
+assert t.tolist() == [1, 1] and mesh.comm().backend == "local"
+""")
+
+
+@pytest.mark.bridge
+@pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL is usable here")
+def test_nccl_says_what_is_missing_and_what_is_usable():
+    missing = "no cuda device" if torch.distributed.is_nccl_available() else "built without NCCL"
+    for device_type, backend in (("cpu", "nccl"), ("cuda", None)):
+        with pytest.raises(meshcore.BackendUnavailableError, match=missing) as caught:
+            meshcore.init_device_mesh(device_type, (1,), backend=backend)
+        assert re.search("Usable here: .*'gloo'", str(caught.value))
+
+
+def test_register_plugin_refuses_what_is_no_plugin():
+    with pytest.raises(meshcore.MeshError, match="textwrap is not a valid plugin"):
+        meshcore.register_plugin(textwrap)
+
+
+@pytest.mark.bridge
+@pytest.mark.parametrize("newer", [False, True])
+def test_a_private_name_that_has_moved(monkeypatch, newer):
+    monkeypatch.setattr("meshcore._torch.compat.RELEASE", (2, 99) if newer else (2, 13))
+    mesh = meshcore.init_device_mesh("cpu", (1,))
+    monkeypatch.delattr("torch.distributed._mesh_layout._MeshLayout")
+    kind, message = (meshcore.UnsupportedError, "tested up to") if newer else (AttributeError, "_M")
+    with pytest.raises(kind, match=message):
+        mesh.to_torch()
+
+
+def test_nothing_requires_or_suggests_the_radio_library():
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("meshcore/**/*.py")]
+    files += [ROOT / "pyproject.toml", *ROOT.glob("[pe]*/*/pyproject.toml")]
+    for path in files:
+        text = path.read_text()
+        assert not re.search(r"install [\"']?meshcore\b|dependencies = .*\"meshcore", text), path

@@ -1,0 +1,112 @@
+"""Options against the real `ProcessGroupNCCL.Options`, which CUDA builds have even with no GPU."""
+
+import dataclasses
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import meshcore
+from meshcore_nccl import NcclBackend, NcclOptions, _options
+from meshcore_xccl import XcclBackend, XcclOptions
+
+pytestmark = pytest.mark.bridge
+with_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUDA build of torch")
+
+
+@pytest.mark.parametrize(
+    ("kind", "keywords", "message"),
+    [
+        (NcclOptions, {"max_ctas": "4"}, "max_ctas must be a whole number"),
+        (NcclOptions, {"min_ctas": -1}, "min_ctas must be a whole number"),
+        (NcclOptions, {"min_ctas": 8, "max_ctas": 4}, "must not exceed"),
+        (NcclOptions, {"split": None}, "split must be True or False"),
+        (NcclOptions, {"net_name": 1}, "net_name must be a string"),
+        (XcclOptions, {"high_priority_stream": "yes"}, "True or False"),
+    ],
+)
+def test_bad_options(kind, keywords, message):
+    with pytest.raises(meshcore.MeshError, match=message):
+        kind(**keywords)
+
+
+@with_nccl
+@pytest.mark.parametrize(("name", "kind"), _options._CONFIG.items())
+def test_each_setting_arrives_or_is_refused(name, kind):
+    value = {bool: False, int: 2, str: "Socket"}[kind]
+    options = NcclOptions(high_priority_stream=True, **{name: value})
+    if not hasattr(dist.ProcessGroupNCCL.Options().config, name):
+        with pytest.raises(meshcore.UnsupportedError, match=f"no NCCL setting '{name}'"):
+            _options.to_native(options)
+        return
+    native = _options.to_native(options)
+    assert (getattr(native.config, name), native.is_high_priority_stream) == (value, True)
+    assert _options.from_native(native) == options
+
+
+@with_nccl
+def test_torchs_options_as_an_override():
+    timed, untimed = dist.ProcessGroupNCCL.Options(), dist.ProcessGroupNCCL.Options()
+    timed._timeout = timedelta(seconds=7)
+    mesh = meshcore.init_device_mesh(
+        "cuda",
+        (2, 2),
+        timeout=9,
+        backend_override={0: ("nccl", timed), 1: untimed},
+        world=meshcore.World.simulated(4),
+    )
+    assert [mesh.comm(dim).timeout.seconds for dim in (0, 1)] == [7, 9]
+    untimed.split_color = 3
+    with pytest.raises(meshcore.UnsupportedError, match="split_color"):
+        _options.from_native(untimed)
+
+
+SPEC = meshcore.GroupSpec(
+    ranks=(5, 3),
+    rank=1,
+    device=torch.device("cuda:1"),
+    options=NcclOptions(max_ctas=4),
+    timeout=timedelta(seconds=7),
+    store=dist.HashStore(),
+    name="name",
+    description="mesh_dp",
+    one_host=True,
+)
+
+
+@with_nccl
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, it would wait for its peer")
+def test_the_real_constructor_takes_our_arguments():
+    try:
+        native = NcclBackend().connect(SPEC)
+    except (ValueError, RuntimeError) as error:  # A TypeError would be about the arguments.
+        assert "GPU" in str(error) or "CUDA" in str(error)  # noqa: PT017
+    else:
+        assert (native.options.config.max_ctas, native.options.group_name) == (4, "name")
+    for method in ("eager_connect_single_device", "perform_nocolor_split", "set_timeout", "abort"):
+        assert hasattr(dist.ProcessGroupNCCL, method)
+
+
+def test_xccl_against_a_stand_in(monkeypatch):
+    """No XPU build is at hand. The stand-in has the signature in torch's own type stubs."""
+
+    class StandIn:
+        @dataclasses.dataclass(slots=True)
+        class Options:
+            is_high_priority_stream: bool = False
+            _timeout: timedelta = timedelta(minutes=30)
+            global_ranks_in_group: list | None = None
+            group_name: str = ""
+
+        def __init__(self, store, rank, size, options):
+            self.given = rank, size, options
+
+    backend = XcclBackend()
+    if not hasattr(dist, "ProcessGroupXCCL"):
+        assert "built without XCCL" in backend.unavailable_reason()
+    monkeypatch.setattr(dist, "ProcessGroupXCCL", StandIn, raising=False)
+    options = backend.options_from_native(StandIn.Options(True, timedelta(seconds=3)))
+    assert options == XcclOptions(high_priority_stream=True, timeout=timedelta(seconds=3))
+    native = backend.connect(dataclasses.replace(SPEC, options=options))
+    assert native.given == (1, 2, StandIn.Options(True, SPEC.timeout, [5, 3], "name"))
