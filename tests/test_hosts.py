@@ -16,7 +16,7 @@ from support.ranks import outcomes, run
 
 @pytest.fixture(scope="module")
 def hosts(tmp_path_factory):
-    with two_hosts(tmp_path_factory.mktemp("hosts")) as pair:
+    with two_hosts(tmp_path_factory.mktemp("hosts"), dns_stalls=True) as pair:
         yield pair
 
 
@@ -51,7 +51,7 @@ def test_gloo_listens_where_the_other_host_reaches_it(hosts, variables, address)
 
 @pytest.mark.parametrize("local_size", [None, 2])
 def test_one_host_whose_name_does_not_resolve(tmp_path, local_size):
-    with two_hosts(tmp_path, own_name=None) as pair:
+    with two_hosts(tmp_path, own_name=None, dns_stalls=True) as pair:
         env = dealt(pair, "aa", LOCAL_WORLD_SIZE=local_size)
         found = outcomes(2, lambda rank: works() and listening(), env=env)
     assert found[1].value == {"127.0.0.1"}

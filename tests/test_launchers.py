@@ -79,11 +79,8 @@ def test_torchrun_on_two_hosts(tmp_path):
         place = ["--nnodes", 2, "--node-rank", number, "--master-addr", "node-a"]
         return started([*host.prefix, *TORCHRUN, *place, *training(tmp_path)])
 
-    with two_hosts(tmp_path) as (a, b):
-        for host in (a, b):
-            host.shell(": > /etc/resolv.conf")  # torchrun itself would wait for DNS.
-        with node(a, 0) as first, node(b, 1) as second:
-            assert_trained(finish(first) + finish(second), tmp_path, "(dp=1, tp=2)")
+    with two_hosts(tmp_path) as (a, b), node(a, 0) as first, node(b, 1) as second:
+        assert_trained(finish(first) + finish(second), tmp_path, "(dp=1, tp=2)")
 
 
 def test_torchrun_restarts_with_one_rank_late(tmp_path):

@@ -38,8 +38,6 @@ def enter(pid):
 @contextlib.contextmanager
 def _host(name, number, hosts_file, folder):
     (folder / f"{name}.hosts").write_text(f"127.0.0.1 localhost\n{hosts_file}")
-    # Nothing answers at this address of the hosts' own network, so any use of DNS stalls.
-    (folder / "resolv.conf").write_text("nameserver 10.77.0.53\noptions timeout:15 attempts:1\n")
     script = f"""
         hostname {name}; ip link set lo up
         mount --bind {folder}/{name}.hosts /etc/hosts
@@ -53,9 +51,12 @@ def _host(name, number, hosts_file, folder):
 
 
 @contextlib.contextmanager
-def two_hosts(folder, *, own_name="127.0.1.1"):
+def two_hosts(folder, *, own_name="127.0.1.1", dns_stalls=False):
     """node-a and node-b. Each maps its own name to `own_name`: "real", an address, or None."""
     need("unshare", "nsenter", "ip", root=True)
+    # Nothing answers at this address of the hosts' own network.
+    mute = "nameserver 10.77.0.53\noptions timeout:15 attempts:1\n"
+    (folder / "resolv.conf").write_text(mute * dns_stalls)
 
     def hosts_file(name, number, other):
         own = f"10.77.0.{number}" if own_name == "real" else own_name

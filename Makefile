@@ -1,0 +1,55 @@
+# Each target makes the virtual environment that it needs. TORCH chooses the release.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV := .venv-$(TORCH)
+DEMO_VENV := .venv-demo-$(TORCH)
+BIN := $(VENV)/bin
+# Many tests wait for a timeout, so two at once keep two cores busy.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+
+.PHONY: demo test test-bridge test-gpu test-install check-mpi lint bench faults
+
+demo: $(DEMO_VENV)/ready
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(DEMO_VENV)/bin/torchrun --standalone \
+		--nproc-per-node 4 examples/train.py $(if $(TEXT),--text "$$TEXT")
+
+test: $(VENV)/ready
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu"
+
+test-bridge: $(VENV)/ready
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m bridge
+
+test-gpu: $(VENV)/ready
+	$(BIN)/pytest -m gpu
+
+test-install: $(VENV)/ready
+	.ci/try-installs $(VENV)
+
+check-mpi: $(VENV)/ready
+	MESHCORE_MPIEXEC=mpiexec.openmpi MPI4PY_LIBMPI=libmpi.so.40 $(BIN)/meshcore check mpi
+	MESHCORE_MPIEXEC=mpiexec.mpich MPI4PY_LIBMPI=libmpich.so.12 $(BIN)/meshcore check mpi
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/ready
+	for name in geometry overhead startup agreement; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/mpi.py
+
+faults: $(VENV)/ready
+	$(BIN)/python tests/fault_run.py
+
+$(VENV)/ready: requirements-dev.txt pyproject.toml $(wildcard plugins/*/pyproject.toml)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install "torch==$(TORCH)"
+	$(BIN)/pip install -r requirements-dev.txt
+	touch $@
+
+$(DEMO_VENV)/ready: pyproject.toml plugins/gloo/pyproject.toml
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install "torch==$(TORCH)" numpy
+	$(DEMO_VENV)/bin/pip install -e . -e plugins/gloo
+	touch $@

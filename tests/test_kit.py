@@ -1,0 +1,93 @@
+"""The conformance kit can fail, and says what is wrong. Also: transports outside the kit."""
+
+import importlib
+import json
+import re
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import meshcore
+from meshcore.cli import main
+from meshcore.testing import _runner, check_backend
+from support.programs import ROOT, execute
+from support.ranks import run
+
+
+@pytest.fixture(autouse=True)
+def _examples_importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "socket_backend")
+
+
+@pytest.mark.parametrize(
+    ("backend", "check", "message"),
+    [
+        ("wrongorder", "all_gather", "all_gather of torch.float32 .* from index 0 to 13"),
+        ("droppedtail", "broadcast", r"\(1000003,\).* from index 16384 to 1000002"),
+        ("swappedmessages", "message order", "damaged or reordered a message"),
+        ("flippedbit", "send", "1 of 7 elements are wrong, from index 6"),
+        ("ignoredtimeout", "timeouts", "hung .* must raise TimeoutError"),
+        ("swallowedtimeout", "timeouts", "returned as if all were well"),
+        ("onlysums", "all_reduce", r"all_reduce \(avg\) of torch.float32"),
+        ("differentbits", "same bits", "must give all ranks the same bits"),
+        ("scribblesoninput", "sendrecv", "changed its input"),
+        ("emptybarrier", "barrier", "let rank . pass before rank . came"),
+        ("leaks", "close and leaks", "leaked 3 open files"),
+        ("crashes", "send", r"a process ended, with the codes \[7"),
+    ],
+)
+def test_a_faulty_transport_is_caught(monkeypatch, backend, check, message):
+    monkeypatch.setattr(_runner, "_FAULT_HANG", 6)
+    (result,) = check_backend(backend, 2, only=[check], plugins=["support.faulty"])
+    assert result.status == "failed"
+    assert re.search(message, result.failure, re.DOTALL), result.failure
+
+
+def test_the_command(tmp_path, capsys):
+    command = [sys.executable, "-m", "meshcore", "check", "gloo", "-n", 2, "--only", "reduce"]
+    assert re.search(r"reduce +native +\d+ +\d+", execute(command, cwd=tmp_path))
+
+    meshcore.register_plugin(importlib.import_module("support.faulty"))
+    assert main(["check", "emptybarrier", "-n", "1", "--only", "barrier", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)  # The ranks lack a plugin that is not installed.
+    assert (report["ok"], report["checks"][0]["status"]) == (False, "failed")
+    assert main(["check", "glo"]) == 2
+    assert "'glo' is unknown" in capsys.readouterr().err
+
+
+def test_a_large_all_reduce_sends_about_twice_the_tensor():
+    def main(rank):
+        import acme_sockets
+
+        sent, send = [], acme_sockets.SocketTransport.send
+        acme_sockets.SocketTransport.send = lambda s, t, *a: (sent.append(t.nbytes), send(s, t, *a))
+        meshcore.register_plugin(acme_sockets)
+        t = torch.ones(2**18)
+        meshcore.init_device_mesh("cpu", (5,), backend="sockets").comm().all_reduce(t)
+        assert dist.get_backend() == "gloo"
+        return sum(sent) / t.nbytes
+
+    assert all(1.5 < share < 1.7 for share in run(5, main))
+
+
+@pytest.mark.bridge
+def test_a_plugins_name_in_init_process_group():
+    def main(rank):
+        import acme_sockets
+
+        meshcore.register_plugin(acme_sockets)
+        meshcore.register_with_torch()
+        dist.init_process_group("sockets")
+        t = torch.tensor([rank + 1.0])
+        dist.all_reduce(t)
+        pair = dist.new_group([0, 2])
+        if rank != 1:
+            dist.all_reduce(t, dist.ReduceOp.SUM, pair)
+        dist.barrier()
+        dist.destroy_process_group()
+        assert "meshcore_mpi" in dist.Backend.backend_list
+        return t.item()
+
+    assert run(3, main) == [12, 6, 12]
