@@ -1,0 +1,55 @@
+"""What `import meshcore` costs, and what `comm()` adds to a call on the raw `ProcessGroup`.
+
+The backend is torch's fake one: a real call's own jitter is far larger than the difference.
+"""
+
+import subprocess
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from timing import medians
+
+import meshcore
+
+
+def main() -> None:
+    def python(source: str) -> Any:
+        return lambda: subprocess.run([sys.executable, "-c", source], check=True)
+
+    start = medians({"bare": python("pass"), "import": python("import meshcore")}, 15)
+    print(f"import meshcore: {1e3 * (start['import'] - start['bare']):.1f} ms")
+
+    meshcore.World.simulated(2).install()
+    mesh = meshcore.init_device_mesh("cpu", (2,))
+    comm, t, out = mesh.comm(), torch.ones(256), torch.ones(512)
+    group: Any = mesh.get_group()
+    calls: dict[str, Any] = {
+        "all_reduce": (
+            lambda: comm.all_reduce(t),
+            lambda: group.allreduce([t]).wait(),
+            lambda: dist.all_reduce(t, group=group),
+        ),
+        "broadcast": (
+            lambda: comm.broadcast(t, 0),
+            lambda: group.broadcast([t]).wait(),
+            lambda: dist.broadcast(t, 0, group=group),
+        ),
+        "all_gather": (
+            lambda: comm.all_gather(out, t),
+            lambda: group._allgather_base(out, t).wait(),
+            lambda: dist.all_gather_into_tensor(out, t, group=group),
+        ),
+    }
+    for name, forms in calls.items():
+        found = medians(dict(zip(("comm", "raw", "dist"), forms, strict=True)), 41, 500)
+        comm_us, raw_us, dist_us = (1e6 * seconds for seconds in found.values())
+        print(
+            f"{name}: raw {raw_us:.1f} us; comm() adds {comm_us - raw_us:.1f}, "
+            f"torch.distributed adds {dist_us - raw_us:.1f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
