@@ -27,7 +27,9 @@ test-install: $(VENV)/ready
 
 check-mpi: $(VENV)/ready
 	MESHCORE_MPIEXEC=mpiexec.openmpi MPI4PY_LIBMPI=libmpi.so.40 $(BIN)/meshcore check mpi
-	MESHCORE_MPIEXEC=mpiexec.mpich MPI4PY_LIBMPI=libmpich.so.12 $(BIN)/meshcore check mpi
+	mkdir -p $(VENV)/mpich && ln -sf /usr/lib/*/libmpich.so.12 $(VENV)/mpich/libmpi.so.12
+	MESHCORE_MPIEXEC=mpiexec.mpich MPI4PY_LIBMPI=libmpi.so.12 LD_LIBRARY_PATH=$(VENV)/mpich \
+		$(BIN)/meshcore check mpi
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check

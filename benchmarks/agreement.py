@@ -16,7 +16,7 @@ TIMEOUT = timedelta(minutes=2)
 
 
 def compare(size: int) -> None:
-    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    server: Any = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     marks: list[float] = []
     gate = threading.Barrier(size, action=lambda: marks.append(time.perf_counter()))
 

@@ -5,6 +5,7 @@ The backend is torch's fake one: a real call's own jitter is far larger than the
 
 import subprocess
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def main() -> None:
     start = medians({"bare": python("pass"), "import": python("import meshcore")}, 15)
     print(f"import meshcore: {1e3 * (start['import'] - start['bare']):.1f} ms")
 
+    warnings.simplefilter("ignore", FutureWarning)  # The names that every release has.
     meshcore.World.simulated(2).install()
     mesh = meshcore.init_device_mesh("cpu", (2,))
     comm, t, out = mesh.comm(), torch.ones(256), torch.ones(512)

@@ -56,4 +56,6 @@ if __name__ == "__main__":
     for library in runs[0]:
         columns = zip(*(run[library] for run in runs), strict=True)
         took, groups, threads, sockets = map(statistics.median, columns)
-        print(f"{library:9} {took:.2f} s, {groups:g} groups, {threads:g} threads, {sockets:g} sockets")
+        print(
+            f"{library:9} {took:.2f} s, {groups:g} groups, {threads:g} threads, {sockets:g} sockets"
+        )

@@ -30,7 +30,7 @@ def _examples_importable(monkeypatch):
         ("flippedbit", "send", "1 of 7 elements are wrong, from index 6"),
         ("ignoredtimeout", "timeouts", "hung .* must raise TimeoutError"),
         ("swallowedtimeout", "timeouts", "returned as if all were well"),
-        ("onlysums", "all_reduce", r"all_reduce \(avg\) of torch.float32"),
+        ("onlysums", "all_reduce", r"all_reduce \(avg\) of .* a value is off by"),
         ("differentbits", "same bits", "must give all ranks the same bits"),
         ("scribblesoninput", "sendrecv", "changed its input"),
         ("emptybarrier", "barrier", "let rank . pass before rank . came"),

@@ -17,13 +17,13 @@ from meshcore.testing._processes import free_port
 from support import slurm
 from support.hosts import two_hosts
 from support.programs import (
-    MPI_LIBRARIES,
     MPICH,
     OPEN_MPI,
     ROOT,
     TORCHRUN,
     execute,
     finish,
+    mpi4py_environment,
     need,
     started,
 )
@@ -135,7 +135,7 @@ def test_the_mpi_plugin_finds_the_master_on_two_hosts(tmp_path):
         job = "; m = meshcore.init_device_mesh('cpu', (2,), backend='mpi'); m.comm().barrier()"
         output = execute(
             [*a.prefix, *OPEN_MPI, *spread, sys.executable, "-c", REPORT + job],
-            env={"MPI4PY_LIBMPI": MPI_LIBRARIES[OPEN_MPI[0]]},
+            env=mpi4py_environment(OPEN_MPI[0], tmp_path),
         )
     assert one_master(output, "openmpi").startswith("10.77.0.1:")
 

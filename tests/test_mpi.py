@@ -7,28 +7,32 @@ import pytest
 
 from meshcore.testing import check_backend
 from meshcore.testing._operations import OPERATIONS
-from support.programs import MPI_LIBRARIES, MPICH, OPEN_MPI, execute, need
+from support.programs import MPICH, OPEN_MPI, execute, mpi4py_environment, need
 
 
-def under(mpiexec, ranks, source, library=None, **how):
-    need(mpiexec[0])
-    env = {"MPI4PY_LIBMPI": MPI_LIBRARIES[library or mpiexec[0]]}
-    return execute([*mpiexec, "-n", ranks, sys.executable, "-c", source], env=env, **how)
+@pytest.fixture
+def under(tmp_path):
+    def launch(mpiexec, ranks, source, library=None, **how):
+        need(mpiexec[0])
+        env = mpi4py_environment(library or mpiexec[0], tmp_path)
+        return execute([*mpiexec, "-n", ranks, sys.executable, "-c", source], env=env, **how)
+
+    return launch
 
 
 @pytest.mark.parametrize("mpiexec", [OPEN_MPI[0], MPICH[0]])
-def test_conformance_on_two_ranks(monkeypatch, mpiexec):
+def test_conformance_on_two_ranks(monkeypatch, tmp_path, mpiexec):
     """Each launch costs seconds, so the whole kit, on four ranks, is left to `make check-mpi`."""
-    need(mpiexec)
     monkeypatch.setenv("MESHCORE_MPIEXEC", mpiexec)
-    monkeypatch.setenv("MPI4PY_LIBMPI", MPI_LIBRARIES[mpiexec])
+    for name, value in mpi4py_environment(mpiexec, tmp_path).items():
+        monkeypatch.setenv(name, value)
     checks = [*OPERATIONS, "permuted and overlapping groups", "DDP", "FSDP2", "timeouts"]
     results = check_backend("mpi", 2, only=checks)
     assert [result.failure for result in results] == [None] * len(checks)
     assert {result.status for result in results[1 : len(OPERATIONS)]} == {"native", "derived"}
 
 
-def test_tensors_in_pieces_and_past_2_gib():
+def test_tensors_in_pieces_and_past_2_gib(under):
     if psutil.virtual_memory().available < 7 * 2**30:
         pytest.skip("needs 7 GiB of memory")
     under(
@@ -51,7 +55,7 @@ for name, check in kit.OPERATIONS.items():
     )
 
 
-def test_a_crash_ends_the_job_at_once():
+def test_a_crash_ends_the_job_at_once(under):
     source = """
 import time, meshcore
 mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
@@ -61,7 +65,7 @@ time.sleep(600)
     assert "the data ran out" in under(MPICH, 2, source, code=1, deadline=90)
 
 
-def test_a_library_that_is_not_the_launchers():
+def test_a_library_that_is_not_the_launchers(under):
     source = "import meshcore_mpi; meshcore_mpi.MpiBackend().start()"
     output = under(OPEN_MPI, 2, source, library=MPICH[0], code=None)
     assert "The launcher started 2 ranks, but MPICH" in output

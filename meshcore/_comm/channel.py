@@ -85,6 +85,20 @@ class Channel:
         pending = self._start(call, job, async_op)
         return Work(self, (call, pending)) if async_op else None
 
+    def directly(self, operation: str, *arguments: Any) -> bool:
+        """A blocking collective whose arguments are fit for the backend as they are."""
+        if self.ending is not None:
+            self.refuse()
+        ledger = self.ledger
+        ledger.collectives += 1
+        ledger.waiting = call = (operation, ledger.collectives, None, None)
+        try:
+            self.connection.perform(call, arguments)
+        except BaseException as error:
+            self._break(call, error)
+        ledger.waiting = None
+        return True
+
     def message(
         self, operation: str, job: Job, dst: int | None, src: int | None, async_op: bool
     ) -> tuple[Call, Any]:

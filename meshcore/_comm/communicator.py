@@ -12,6 +12,7 @@ from meshcore._comm.channel import Channel, Work
 from meshcore._comm.connection import Job
 from meshcore._comm.lowering import Lowering
 from meshcore._comm.reductions import as_reduction
+from meshcore._comm.shortcuts import Shortcuts
 from meshcore._comm.staging import Staging, apart_from
 from meshcore._comm.transport import TransportConnection
 from meshcore.errors import MeshError
@@ -45,6 +46,7 @@ class Communicator:
         if "meta" not in backend.device_types:
             on_cpu = [torch.device("cpu")] if "cpu" in backend.device_types else []
             self._devices = {spec.device, *on_cpu}
+        self._shortcuts = Shortcuts(channel, self._devices)
 
     @property
     def rank(self) -> int:
@@ -84,6 +86,8 @@ class Communicator:
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         """Reduce `t` in place. Every member gets the same bits."""
+        if not (async_op or self._checked) and self._shortcuts.all_reduce(t, op):
+            return None
         self._check(t, "t", written=True)
         name, factor = as_reduction(op, t.dtype)
 
@@ -111,6 +115,8 @@ class Communicator:
 
     def broadcast(self, t: Tensor, src: int, *, async_op: bool = False) -> Work | None:
         """Copy `t` from `src` into every other member's `t`."""
+        if not (async_op or self._checked) and self._shortcuts.broadcast(t, src):
+            return None
         src = arguments.as_member(src, "src", self._ranks)
         self._check(t, "t", written=src != self._rank)
         self._lower.require_move("broadcast", t.dtype)
@@ -123,6 +129,8 @@ class Communicator:
 
     def all_gather(self, out: Tensor, t: Tensor, *, async_op: bool = False) -> Work | None:
         """Put every member's `t` into `out`: stacked, or concatenated along dimension 0."""
+        if not (async_op or self._checked) and self._shortcuts.all_gather(out, t):
+            return None
         self._check_pair(out, t)
         arguments.check_whole(out, "out", t, "t", len(self._ranks))
         self._lower.require_move("all_gather", t.dtype)

@@ -44,6 +44,12 @@ class Connection(ABC):
     def wait(self, call: Call, pending: Any) -> None:
         """Complete a call. Raises `TimeoutError`, another `OSError`, or `RuntimeError`."""
 
+    def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
+        """Issue an operation that needs no staging, and wait for it."""
+        pending = self.start(call, lambda staging: self.issue(call[0], *arguments), False)
+        if pending is not None:
+            self.wait(call, pending)
+
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout
 

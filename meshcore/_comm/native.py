@@ -72,6 +72,9 @@ class NativeConnection(Connection):
         staging = Staging()
         return job(staging), staging
 
+    def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
+        self.wait(call, (getattr(self._calls, call[0])(*arguments), None))
+
     def wait(self, call: Call, pending: Any) -> None:
         work, staging = pending
         if work is not None:
@@ -146,6 +149,8 @@ class StreamConnection(NativeConnection):
         super().__init__(backend, spec, group, native, owned=owned)
         self._marks: deque[tuple[float, Call, Callable[[], bool]]] = deque()
         self._pruning = threading.Lock()
+
+    perform = Connection.perform
 
     def issue(self, operation: str, *arguments: Any) -> Any:
         if operation == "barrier":

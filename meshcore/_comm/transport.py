@@ -87,6 +87,12 @@ class TransportConnection(Connection):
         _run(job)
         return None
 
+    def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
+        if self._collectives.unfinished:
+            super().perform(call, arguments)
+        else:
+            self.issue(call[0], *arguments)
+
     def wait(self, call: Call, pending: "Future[None]") -> None:
         while not finishes(pending, WAIT_SLICE):
             pass

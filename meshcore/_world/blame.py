@@ -49,6 +49,9 @@ def find_fault(own: State, survey: Callable[[Iterable[int]], dict[int, State]]) 
     if ends:
         passed = [rank for rank in awaited if rank != start and awaited[rank]]
         return _finding(ends, passed, timed_out or not gone)
+    if awaited[start] and own["waits"][0].get("over") and not timed_out:
+        hint = "No rank has died or timed out, so the backend failed: compare the ranks' errors."
+        return _as_finding([], [], [hint], timed_out=False)
     if awaited[start]:
         return _deadlock([states[rank] for rank in sorted(awaited)])
     return _all_present(own, states, timed_out)

@@ -1,4 +1,4 @@
-"""Opening a TCPStore without waiting for DNS."""
+"""Opening a TCPStore without stalling on DNS."""
 
 import contextlib
 import ctypes
@@ -18,17 +18,20 @@ def open_tcp_store(address: str, port: int, **settings: Any) -> "Future[Any]":
     """
 
     def open_store() -> Any:
-        _forbid_dns_on_this_thread()
+        _hurry_dns_on_this_thread()
         return dist.TCPStore(address, port, **settings)
 
     return run_aside("dial", open_store)
 
 
-def _forbid_dns_on_this_thread() -> None:
-    """glibc's `_res` is per thread, and its second field is the number of tries: resolver(3)."""
+def _hurry_dns_on_this_thread() -> None:
+    """One try of one second. glibc's `_res` is per thread, and begins with these: resolver(3).
+
+    With no try at all, torch would warn of a failed lookup even where DNS works.
+    """
     with contextlib.suppress(AttributeError):
         libc = ctypes.CDLL(None)
-        state = libc.__res_state
-        state.restype = ctypes.POINTER(ctypes.c_int)
+        libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
         if libc.__res_init() == 0:
-            state()[1] = 0
+            state = libc.__res_state()
+            state[0] = state[1] = 1

@@ -69,6 +69,8 @@ def check_message_order(trial: Trial) -> None:
         sent = torch.arange(6.0).repeat_interleave(2)
         require_same_bits(torch.cat(boxes), sent, "messages must arrive in the order of sending")
 
+    comm.barrier()
+
     # On a stream, an operation cannot overtake an earlier one.
     if getattr(meshcore.get_backend(trial.backend), "stream_ordered", False):
         return

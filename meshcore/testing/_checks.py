@@ -86,6 +86,6 @@ def run_on_rank(
         plain = isinstance(error, BrokenContractError | meshcore.MeshcoreError)
         text = str(error) if plain else traceback.format_exc(limit=-6)
         # A rank that only lost its peer says less about the fault than the one that saw it.
-        echo = isinstance(error, meshcore.CommError) and bool(error.ranks)
+        echo = isinstance(error, meshcore.CommError)
         note(check=name, rank=rank, failure=text, echo=echo)
         raise

@@ -21,6 +21,7 @@ _MOST_RANKS = 4  # The checks' batches and exact sums are made for up to this ma
 _START_UP_PATIENCE = 60.0
 _HANG = OPERATION_TIMEOUT + 10
 _FAULT_HANG = 15.0
+_AT_START_UP = "at start-up"
 
 
 @dataclass
@@ -84,6 +85,8 @@ def check_backend(
                 result.cases += outcome.cases
                 result.failure = outcome.failure and f"With {size} rank(s), {outcome.failure}"
                 progress(check.name, size, result.failure)
+                if str(outcome.failure).startswith(_AT_START_UP):
+                    return list(results.values())  # Every other check would fail alike.
     return list(results.values())
 
 
@@ -144,6 +147,14 @@ def _notes(folder: Path, check: Check) -> list[dict[str, Any]]:
     return [note for note in notes if note["check"] == check.name]
 
 
+def _explain(failures: list[dict[str, Any]]) -> str:
+    """The first rank that saw the fault itself. If all only lost their group, all of them."""
+    ordered = sorted(failures, key=lambda note: (note["echo"], note["rank"] or 0))
+    shown = ordered if ordered[0]["echo"] else ordered[:1]
+    places = (_AT_START_UP if n["rank"] is None else f"on rank {n['rank']}" for n in shown)
+    return "\n".join(f"{place}: {n['failure']}" for place, n in zip(places, shown, strict=True))
+
+
 def _await_outcome(
     ranks: ForkedRanks | LaunchedRanks, folder: Path, check: Check, size: int, patience: float
 ) -> Result:
@@ -155,9 +166,7 @@ def _await_outcome(
             if all(note["echo"] for note in failures) and time.monotonic() < deadline:
                 deadline = min(deadline, time.monotonic() + 1)
             else:
-                first = min(failures, key=lambda note: (note["echo"], note["rank"] or 0))
-                where = "at start-up" if first["rank"] is None else f"on rank {first['rank']}"
-                return Result(check.name, failure=f"{where}: {first['failure']}")
+                return Result(check.name, failure=_explain(failures))
         elif len(notes) >= size - check.kills:
             return Result(check.name, Counter(min(notes, key=lambda note: note["rank"])["tally"]))
         elif any(codes[: len(codes) - check.kills]) or None not in codes:

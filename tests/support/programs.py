@@ -15,8 +15,15 @@ ROOT = Path(__file__).parents[2]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 OPEN_MPI = ["mpiexec.openmpi", "--allow-run-as-root", "--oversubscribe"]
 MPICH = ["mpiexec.mpich"]
-#: What mpi4py is to load under each.
-MPI_LIBRARIES = {"mpiexec.openmpi": "libmpi.so.40", "mpiexec.mpich": "libmpich.so.12"}
+
+
+def mpi4py_environment(mpiexec, folder):
+    """Makes mpi4py load that launcher's library. Debian's MPICH lacks the name that wheels use."""
+    need(mpiexec)
+    if mpiexec == OPEN_MPI[0]:
+        return {"MPI4PY_LIBMPI": "libmpi.so.40"}
+    (folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+    return {"MPI4PY_LIBMPI": "libmpi.so.12", "LD_LIBRARY_PATH": str(folder)}
 
 
 def unavailable(reason):
