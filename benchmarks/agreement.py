@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._world.identity import introduction
 from meshcore._world.meeting import Meeting
 
@@ -23,7 +24,7 @@ def compare(size: int) -> None:
     def client(rank: int, store: Any) -> None:
         meeting = Meeting(None, "", rank, range(size), "making a mesh", TIMEOUT)
         entry = {**introduction(rank), "same": {"mesh": "(dp=8, tp=8)"}, "offer": None}
-        for turn in range(5):
+        for turn in range(3):
             gate.wait()
             meeting._exchange(store, f"agree/{turn}", entry, size, lambda entries: None)
             gate.wait()
@@ -45,5 +46,6 @@ def compare(size: int) -> None:
 if __name__ == "__main__":
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    stop_name_lookups()
     compare(64)
     compare(1024)

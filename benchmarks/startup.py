@@ -21,6 +21,7 @@ VIEWS += [((2, 4), ("efsdp", "ep"))]  # type: ignore[list-item]
 
 
 def start(library: str, go: float, folder: Path) -> None:
+    meshcore.list_backends()  # Imports are left out on both sides.
     # Rank 0 leads a little: a rank that finds no store yet would measure torch's retry delay.
     time.sleep(max(go - time.monotonic() + 0.02 * (os.environ["RANK"] != "0"), 0))
     make: Any = torch_mesh if library == "torch" else meshcore.init_device_mesh
@@ -40,7 +41,7 @@ def measure(library: str) -> list[float]:
     """The slowest rank's seconds, and the median rank's groups, threads and sockets."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        main = partial(start, library, time.monotonic() + 1.5, folder)
+        main = partial(start, library, time.monotonic() + 1.2, folder)
         ranks = ForkedRanks(main, plain_environments(8), folder)
         for process in ranks.processes:
             process.join(60)

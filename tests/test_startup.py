@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import meshcore
 from meshcore import CommError, CommTimeoutError, LaunchError, MismatchError, init_device_mesh
+from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore.testing._processes import free_port
 from meshcore_gloo import GlooOptions
 from support.expect import SOON, assert_all_raise, works
@@ -277,6 +278,7 @@ for _name in ("set", "get", "add", "check", "wait", "append", "compare_set", "mu
 
 
 def _most_store_calls(size):
+    stop_name_lookups()
     server = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
     counters, ready = [Counter() for _ in range(size)], threading.Barrier(size)
 

@@ -145,5 +145,4 @@ def test_the_stores_host_stays_for_ranks_that_still_need_it():
 
     found = outcomes(4, main)
     assert [outcome.value for outcome in found] == [None, None, 7, 7]
-    noise = [line for outcome in found for line in outcome.log.splitlines()]
-    assert [line for line in noise if "hostname of the client socket" not in line] == []
+    assert [outcome.log for outcome in found] == [""] * 4

@@ -73,7 +73,13 @@ class NativeConnection(Connection):
         return job(staging), staging
 
     def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
-        self.wait(call, (getattr(self._calls, call[0])(*arguments), None))
+        work = getattr(self._calls, call[0])(*arguments)
+        try:
+            if call[0] in self.backend.pollable_operations and work.wait(_SLICE):
+                return
+        except RuntimeError:
+            pass
+        self.wait(call, (work, None))
 
     def wait(self, call: Call, pending: Any) -> None:
         work, staging = pending

@@ -66,7 +66,6 @@ class Shortcuts:
             or not (self._on_cpu if t.is_cpu else t.device in (self._devices or ()))
             or t.requires_grad
             or t.is_nested
-            or t.is_quantized
             or t.is_inference()
             or t.is_neg()
             or not (count := t.numel())

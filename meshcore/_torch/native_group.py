@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -70,6 +71,15 @@ def operations_issued(group: Any) -> int | None:
         return None
 
 
+def _make_options(kind: str, op: str | None = None, root: int | None = None) -> Any:
+    options = getattr(c10d(), kind)()
+    if op is not None:
+        options.reduceOp = getattr(c10d().ReduceOp, _REDUCE_OPS.get(op, op.upper()))
+    if root is not None:
+        options.rootRank = root
+    return options
+
+
 class GroupCalls:
     """A group's operations under one set of names. Each returns c10d's `Work`."""
 
@@ -77,23 +87,13 @@ class GroupCalls:
     def __init__(self, group: Any, size: int, barrier_device: torch.device) -> None:
         self._group = group
         self._size = size
-        self._c10d = c10d()
         self._barrier_device = barrier_device
-        self._made_options: dict[tuple[str, str | None, int | None], Any] = {}
+        self._options = cache(_make_options)
+        self._all_reduce = group.allreduce
         renamed = RELEASE >= (2, 13)
         self.all_gather = group.all_gather_single if renamed else group._allgather_base
         self._scatter_sum = group.reduce_scatter_single if renamed else group._reduce_scatter_base
         self._all_to_all = group.all_to_all_single if renamed else group.alltoall_base
-
-    def _options(self, kind: str, op: str | None = None, root: int | None = None) -> Any:
-        options = self._made_options.get((kind, op, root))
-        if options is None:
-            options = self._made_options[kind, op, root] = getattr(self._c10d, kind)()
-            if op is not None:
-                options.reduceOp = getattr(self._c10d.ReduceOp, _REDUCE_OPS.get(op, op.upper()))
-            if root is not None:
-                options.rootRank = root
-        return options
 
     def barrier(self) -> Any:
         options = self._options("BarrierOptions")
@@ -104,7 +104,7 @@ class GroupCalls:
         return self._group.broadcast([t], self._options("BroadcastOptions", None, src))
 
     def all_reduce(self, t: Tensor, op: str) -> Any:
-        return self._group.allreduce([t], self._options("AllreduceOptions", op))
+        return self._all_reduce([t], self._options("AllreduceOptions", op))
 
     def reduce(self, t: Tensor, dst: int, op: str) -> Any:
         return self._group.reduce([t], self._options("ReduceOptions", op, dst))

@@ -123,7 +123,7 @@ class Groups:
         candidates = self.candidates(request.choice, request.device.type)
         if request.prefer_native:
             candidates.sort(key=lambda backend: not isinstance(backend, NativeBackend))
-        one_host = meeting.agree(
+        one_host = self._peers.one_host or meeting.agree(
             f"{step}/hosts",
             among=request.members,
             judge=lambda entries: len({entry["host_id"] for entry in entries}) == 1,

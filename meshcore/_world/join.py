@@ -43,6 +43,8 @@ class Seat:
     rank: int
     #: How many ranks before this one are on its host.
     index_on_host: int
+    #: Whether the whole world is on that host.
+    one_host: bool
 
 
 class StoreEndingError(Exception):
@@ -196,10 +198,13 @@ class Handshake:
         if self._terms.placement == "host":
             first_rank = {e["host_id"]: e["rank"] for e in reversed(entries)}
             entries.sort(key=lambda entry: first_rank[entry["host_id"]])
+        one_host = len({entry["host_id"] for entry in entries}) == 1
         on_host: Counter[str] = Counter()
         values = {self._key("left"): "\n"}
         for rank, entry in enumerate(entries):
-            values[self._key(f"seat/{entry['rank']}")] = as_line([rank, on_host[entry["host_id"]]])
+            values[self._key(f"seat/{entry['rank']}")] = as_line(
+                [rank, on_host[entry["host_id"]], one_host]
+            )
             state = {"rank": rank, "host": entry["host"], "pid": entry["pid"], "clock": -1}
             values[self._key(f"state/{rank}")] = as_line(state)
             on_host[entry["host_id"]] += 1

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from meshcore._threads import finishes, run_aside
 from meshcore._torch import stores
+from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._wording import name_error
 from meshcore.errors import CommError
 
@@ -45,6 +46,8 @@ class Line:
         self.hosted = hosted
         self.outlives_ranks = outlives_ranks
         self.address = stores.network_address(store)
+        if self.address:
+            stop_name_lookups()
         self.prefix = "meshcore"
         #: Set once the store is known to be gone.
         self.loss: CommError | None = None

@@ -33,6 +33,7 @@ class Peers:
     def __init__(self, rank: int, channels: Callable[[], list[Channel]]) -> None:
         self.rank = rank
         self.index_on_host = 0
+        self.one_host = True
         self._channels = channels
         self._presence: Presence | None = None
         self._private_store: Any = None
@@ -44,7 +45,7 @@ class Peers:
         self._watching_streams = False
 
     def connect(self, line: Line, seat: Seat, size: int) -> None:
-        self.rank, self.index_on_host = seat.rank, seat.index_on_host
+        self.rank, self.index_on_host, self.one_host = seat.rank, seat.index_on_host, seat.one_host
         self._presence = Presence(line, seat.rank, size, self._describe_activity)
 
     @property

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
+
 from meshcore._launch.launcher import Launch
 from meshcore._threads import WAIT_SLICE, run_aside
+from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._wording import name_error
 from meshcore._world.join import Handshake, Seat, StoreEndingError, Terms
 from meshcore._world.line import STORE_PATIENCE, Line
-from meshcore._world.tcp_store import open_tcp_store
 from meshcore._world.vigil import Vigil
 from meshcore.errors import CommError, CommTimeoutError, LaunchError
 
@@ -35,6 +37,7 @@ def join_store(line: Line, terms: Terms, vigil: Vigil) -> tuple[Line, Seat]:
 
 def join_launch(launch: Launch, terms: Terms, vigil: Vigil) -> tuple[Line, Seat]:
     assert launch.master_port is not None
+    stop_name_lookups()
     address, port = _dialled_address(launch), launch.master_port
     must_host = launch.rank == 0 and not launch.has_store
     while True:
@@ -110,12 +113,10 @@ def _host(launch: Launch, port: int, vigil: Vigil) -> Line | None:
             ) from None
         with contextlib.suppress(RuntimeError):
             # This works only if the port is held by a store that torch left in this process.
-            return Line(
-                open_tcp_store(address, port, multi_tenant=True, **settings).result(), keeper=0
-            )
+            return Line(dist.TCPStore(address, port, multi_tenant=True, **settings), keeper=0)
         return None
     _allow_open_files(_CONNECTIONS_PER_RANK * launch.world_size)
-    store = open_tcp_store(address, port, master_listen_fd=listener.detach(), **settings).result()
+    store = dist.TCPStore(address, port, master_listen_fd=listener.detach(), **settings)
     return Line(store, keeper=0, hosted=True)
 
 
@@ -162,7 +163,7 @@ def _connect(probe: socket.socket, vigil: Vigil) -> Any:
     """Connect a TCPStore to the address that `probe` reached, which needs no second lookup."""
     address, port = probe.getpeername()[:2]
     timeout = timedelta(seconds=vigil.seconds)
-    store = open_tcp_store(address, port, timeout=timeout)
+    store = run_aside("dial", lambda: dist.TCPStore(address, port, timeout=timeout))
     patience = Vigil(max(vigil.left, STORE_PATIENCE))
     while patience.left and not patience.sees_end_of(store):
         patience.report(_wanted(address, port, "something listens there, but does not answer"))

@@ -23,6 +23,7 @@ _PRELOADED = [
     "torch.distributed.pipelining",
     "torch.distributed.tensor.parallel",
     "meshcore._mesh.mesh",
+    "psutil",
 ]
 
 

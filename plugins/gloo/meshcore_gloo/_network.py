@@ -27,7 +27,8 @@ def choose_endpoints(spec: GroupSpec, interface: str | None) -> list[dict[str, s
         addresses = [_LOOPBACK]
     else:
         addresses = [_route_to(spec.master_addr) if spec.master_addr else _own_address()]
-    if spec.size > 1:
+    spec.store.set(f"addresses/{spec.ranks[spec.rank]}", " ".join(addresses))
+    if pattern or not spec.one_host:
         addresses = _settle(spec, addresses, may_reroute=not pattern)
     return [{"hostname": address} for address in addresses]
 
@@ -96,7 +97,6 @@ def _own_address() -> str:
 def _settle(spec: GroupSpec, addresses: list[str], *, may_reroute: bool) -> list[str]:
     """Compare addresses with the other members, where Gloo would fail obscurely or hang."""
     keys = [f"addresses/{rank}" for rank in spec.ranks]
-    spec.store.set(keys[spec.rank], " ".join(addresses))
     spec.store.wait(keys, spec.timeout)
     offered = dict(
         zip(spec.ranks, (v.decode().split() for v in spec.store.multi_get(keys)), strict=True)
