@@ -72,8 +72,9 @@ def test_parameters_inference_tensors_and_dropped_work(rank):
     comm.broadcast(weight.T, 1)
     assert weight.tolist() == [[1, 1], [1, 1]]
     with torch.inference_mode():
-        out = torch.empty(2)
-        comm.all_gather(out, torch.tensor(float(rank)), async_op=True).wait()
+        out = torch.empty(2, 2)[:, 0]
+        work = comm.all_gather(out, torch.tensor(float(rank)), async_op=True)
+    work.wait()
     assert out.tolist() == [0, 1]
     if rank == 0:
         comm.send(torch.full((2,), 7.0), 1, async_op=True)

@@ -204,3 +204,18 @@ def test_gloo_options_reach_gloo(rank):
 def test_bad_gloo_options(keywords):
     with pytest.raises(MeshError, match=f"{next(iter(keywords))} must be"):
         GlooOptions(**keywords)
+
+
+@on_ranks(4)
+def test_retiming_through_a_subset_does_not_part_the_ranks(rank):
+    init_device_mesh("cpu", (2, 2)).comm()
+    DeviceMesh("cpu", [0, 1]).set_timeout(3600)
+    assert gathered(init_device_mesh("cpu", (2, 2)).comm(), rank) == [0, 1, 2, 3]
+
+
+@on_ranks(2, env=lambda rank: {"MESHCORE_CHECK": 1})
+def test_from_group_under_meshcore_check(rank):
+    dist.init_process_group("gloo")
+    out = torch.empty(2)
+    DeviceMesh.from_group(dist.group.WORLD, "cpu").comm().all_to_all(out, torch.ones(2) * rank)
+    assert out.tolist() == [0, 1]

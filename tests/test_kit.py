@@ -1,9 +1,11 @@
 """The conformance kit can fail, and says what is wrong. Also: transports outside the kit."""
 
+import contextlib
 import importlib
 import json
 import re
 import sys
+import time
 
 import pytest
 import torch
@@ -91,3 +93,36 @@ def test_a_plugins_name_in_init_process_group():
         return t.item()
 
     assert run(3, main) == [12, 6, 12]
+
+
+def test_calls_that_nobody_awaits():
+    def main(rank):
+        import acme_sockets
+
+        meshcore.register_plugin(acme_sockets)
+        meshcore.init(backend="sockets")
+        assert dist.get_backend() == "gloo"
+        comm, t = meshcore.init_device_mesh("cpu", (2,)).comm(), torch.zeros(2**18)
+        if rank == 0:
+            for number in range(3):  # Closing must deliver them.
+                comm.send(t + number, 1, async_op=True)
+        else:
+            time.sleep(0.5)
+            assert [comm.recv(t, 0) or t[-1].item() for _ in range(3)] == [0, 1, 2]
+        meshcore.shutdown()
+
+        mesh = meshcore.init_device_mesh("cpu", (2,), backend="sockets")
+        mesh.set_timeout(0.3)
+        if rank == 0:
+            mesh.comm().recv(t, 1, async_op=True)
+            time.sleep(1)
+            mesh.set_timeout(20)
+            dist.barrier()
+            with pytest.raises(meshcore.CommTimeoutError):  # It must not get the first's message.
+                mesh.comm().recv(t[:1], 1)
+        else:
+            dist.barrier()
+            with contextlib.suppress(meshcore.CommError):
+                mesh.comm().send(t[:1], 0)
+
+    run(2, main)

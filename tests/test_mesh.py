@@ -93,11 +93,13 @@ def test_timeouts_are_inherited():
     seconds = lambda *dims: mesh.comm(*dims).timeout.total_seconds()  # noqa: E731
     assert [seconds(dim) for dim in "abcd"] == [7, 7, 9, 3]
     assert (seconds("a", "b"), seconds("b", "c")) == (7, 9)
-    assert mesh["a", "b"].flatten().unflatten(0, (4, 1), ("x", "y")).comm("y").timeout.seconds == 7
+    cut = mesh["a", "b"].flatten().unflatten(0, (4, 1), ("x", "y"))
+    assert cut.comm("y").timeout.seconds == 7
     mesh.set_timeout(20, "d")
     assert (seconds("d"), seconds("c", "d"), seconds("a")) == (20, 20, 7)
     mesh["a", "b"].set_timeout(5)
     assert (seconds("a"), seconds("a", "b"), seconds("b", "c")) == (5, 5, 9)
+    assert cut.comm("y").timeout.seconds == 5
 
 
 def test_the_default_timeout(monkeypatch):

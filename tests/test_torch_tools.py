@@ -1,6 +1,7 @@
 """torch's tools on meshcore meshes. The conformance kit has DDP, FSDP2, TP, pipelining and more."""
 
 import gc
+import importlib
 
 import pytest
 import torch
@@ -112,7 +113,8 @@ def test_the_compile_cache_serves_a_second_run(tmp_path):
     def main(rank):
         from torch._dynamo.utils import counters
 
-        torch._inductor.config.cpp.vec_isa_ok = False  # Probing the processor takes long.
+        inductor = importlib.import_module("torch._inductor.config")
+        inductor.cpp.vec_isa_ok = False  # Probing the processor takes long.
         mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",), timeout=200)
         model = split_across(small_model(), mesh.to_torch())
         del model[1]  # With no pointwise operation left, nothing needs the slow C++ compiler.

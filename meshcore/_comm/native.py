@@ -70,28 +70,28 @@ class NativeConnection(Connection):
 
     def start(self, call: Call, job: Job, async_op: bool) -> Any:
         staging = Staging()
-        return job(staging), staging
+        return job(staging), staging, time.monotonic()
 
     def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
+        issued = time.monotonic()
         work = getattr(self._calls, call[0])(*arguments)
         try:
             if call[0] in self.backend.pollable_operations and work.wait(_SLICE):
                 return
         except RuntimeError:
             pass
-        self.wait(call, (work, None))
+        self.wait(call, (work, None, issued))
 
     def wait(self, call: Call, pending: Any) -> None:
-        work, staging = pending
+        work, staging, issued = pending
         if work is not None:
-            began = time.monotonic()
             try:
                 if call[0] in self.backend.pollable_operations:
-                    self._poll(work, began)
+                    self._poll(work, time.monotonic())
                 else:
                     self._wait_aside(work)
             except RuntimeError as error:
-                if time.monotonic() - began < _NEAR_TIMEOUT * self.timeout.total_seconds():
+                if time.monotonic() - issued < _NEAR_TIMEOUT * self.timeout.total_seconds():
                     raise
                 raise TimeoutError from error
         if staging:
@@ -163,9 +163,6 @@ class StreamConnection(NativeConnection):
             # c10d's own barrier blocks the host where neither Ctrl-C nor our timeout reaches.
             return super().issue("all_reduce", torch.zeros(1, device=self.spec.device), "sum")
         return super().issue(operation, *arguments)
-
-    def start(self, call: Call, job: Job, async_op: bool) -> Any:
-        return (*super().start(call, job, async_op), time.monotonic())
 
     def wait(self, call: Call, pending: Any) -> None:
         work, staging, issued = pending

@@ -67,7 +67,11 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
         """Deliver. Later buffers stand in for earlier ones, so they go first."""
         while self:
             buffer, deliver = self.pop()
-            deliver(buffer)
+            if buffer.is_inference():  # The caller may have left that mode before it waits.
+                with torch.inference_mode():
+                    deliver(buffer)
+            else:
+                deliver(buffer)
             if buffer.is_cuda or buffer.is_xpu:
                 # The caller may wait on another stream than the one that allocated the buffer.
                 buffer.record_stream(torch.accelerator.current_stream(buffer.device))

@@ -39,7 +39,9 @@ class TransportConnection(Connection):
         # A lane for each direction of each pair, so that no message waits behind another pair's.
         self._sends: dict[int, Lane] = defaultdict(lambda: Lane("send"))
         self._receives: dict[int, Lane] = defaultdict(lambda: Lane("recv"))
-        self._ended = self._out_of_step = False
+        self._ended = False
+        #: After a failure that nobody has awaited yet, later calls would read its leftovers.
+        self._failure: BaseException | None = None
 
     def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         if operation in ("send", "recv"):
@@ -77,6 +79,8 @@ class TransportConnection(Connection):
             getattr(derived, operation)(*arguments)
 
     def start(self, call: Call, job: Job, async_op: bool) -> "Future[None] | None":
+        if self._failure is not None:
+            raise self._failure
         _, _, dst, src = call
         if src is not None:
             lane = self._receives[src]
@@ -88,7 +92,7 @@ class TransportConnection(Connection):
         return None
 
     def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
-        if self._collectives.unfinished:
+        if self._collectives.unfinished or self._failure:
             super().perform(call, arguments)
         else:
             self.issue(call[0], *arguments)
@@ -104,15 +108,15 @@ class TransportConnection(Connection):
         self._drain_stream()
 
         def run() -> None:
-            if self._ended or self._out_of_step:
-                raise ConnectionAbortedError("an earlier operation failed, or the group was closed")
+            if self._ended or self._failure:
+                raise self._failure or ConnectionAbortedError("the group was closed")
             if self.spec.device.index is not None:
                 self.backend.bind_device(self.spec.device)
             try:
                 with torch.inference_mode(inference):
                     _run(job)
-            except BaseException:
-                self._out_of_step = True  # What is queued behind it would read its leftovers.
+            except BaseException as error:
+                self._failure = self._failure or error
                 raise
             self._drain_stream()
 
@@ -124,8 +128,9 @@ class TransportConnection(Connection):
             torch.accelerator.current_stream(device).synchronize()
 
     def close(self) -> None:
-        if self._collectives.unfinished:
-            self._collectives.submit(lambda: None).result()
+        for lane in (self._collectives, *self._sends.values()):
+            if lane.unfinished:
+                lane.submit(lambda: None).result()
         self._end(self._transport.close)
 
     def abort(self) -> None:

@@ -12,7 +12,6 @@ import torch
 from meshcore import _shapes
 from meshcore._layout import Layout
 from meshcore._mesh.family import Dimension, Family, describe_ranks
-from meshcore._plugins import catalog
 from meshcore._plugins.choice import BackendArgument, Choice, per_dimension, read_backend_argument
 from meshcore._settings import Timeout, as_timeout
 from meshcore._torch import tables
@@ -103,7 +102,7 @@ def _connect_in(world: World, plan: Plan, device_type: str) -> Family:
     claims = {"mesh": described, "device type": device_type, **family.claims(choices, labels)}
     first = plan.world is None and world._installation is None and has_distributed()
     if first:
-        for_torch = _choice_for_torch(world, default, device_type)
+        for_torch = world._choice_for_torch(default, device_type)
         claims |= world._groups.claims(for_torch, device_type, "the world")
 
     with world._meet(range(world.size), "making a mesh", timeout, claims) as meeting:
@@ -119,15 +118,6 @@ def _connect_in(world: World, plan: Plan, device_type: str) -> Family:
     if first:
         world._take_over(torch_default)
     return _with_dims(family, choices, groups)
-
-
-def _choice_for_torch(world: World, default: Choice, device_type: str) -> Choice:
-    """The mesh's backend is torch's default too, unless it is a transport and need not be."""
-    natives = [b for b in catalog.usable_backends(device_type) if isinstance(b, NativeBackend)]
-    automatic = any(device_type not in backend.named_only_device_types for backend in natives)
-    if automatic and default.name not in (None, *(backend.name for backend in natives)):
-        return world._choice
-    return default
 
 
 def _open(

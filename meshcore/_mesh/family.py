@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -24,10 +25,6 @@ class Dimension(NamedTuple):
     #: The names of the dimensions that it was flattened from, or else its own.
     parts: tuple[str | None, ...]
 
-    def current_choice(self) -> Choice:
-        """What derived groups inherit, which includes a timeout that was set later."""
-        return self.choice.timed(self.group.communicator.timeout) if self.group else self.choice
-
 
 @dataclass(eq=False)
 class Family:
@@ -38,8 +35,16 @@ class Family:
     layout: Layout
     dims: tuple[Dimension, ...] = ()
     flattened: dict[str, Dimension] = field(default_factory=dict)
-    #: Groups that `comm` and `get_cpu_group` opened, with the axis that each runs along.
+    #: Groups that `comm`, `get_cpu_group` and `unflatten` opened, each with its axis.
     on_demand: dict[Hashable, tuple[Axis, Group]] = field(default_factory=dict)
+
+    #: What `set_timeout` on this family gave a group. A change through another mesh that shares
+    #: the group is not inherited: it may reach only some members of a derived group.
+    timeouts: dict[Group | None, timedelta] = field(default_factory=dict)
+
+    def inherited(self, dim: Dimension) -> Choice:
+        timeout = self.timeouts.get(dim.group)
+        return dim.choice if timeout is None else dim.choice.timed(timeout)
 
     def request(self, members: tuple[int, ...], choice: Choice, name: str | int) -> Request:
         description = f"mesh_{name}" if isinstance(name, str) else f"mesh_dim_{name}"

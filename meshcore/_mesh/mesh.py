@@ -222,7 +222,10 @@ class DeviceMesh:
         )
 
     def set_timeout(self, timeout: Timeout, dim: Dim | None = None) -> None:
-        """Re-time the live groups along `dim`, or all inside this mesh, for all who share them."""
+        """Re-time the live groups along `dim`, or all inside this mesh, for all who share them.
+
+        It does not communicate. Groups derived later inherit it, so all their members must call it.
+        """
         new, family = as_timeout(timeout), self._family
         family.world._require_open()
         dims = self._dims if dim is None else (views.find(family, self._dims, dim),)
@@ -240,6 +243,7 @@ class DeviceMesh:
                 group.channel.set_timeout(new)
                 undo.callback(group.channel.set_timeout, old)
             undo.pop_all()
+        family.timeouts |= dict.fromkeys(filter(None, groups), new)
 
     def to_torch(self, *, allow_permuted: bool = False) -> "TorchMesh":
         """The `torch.distributed.DeviceMesh` over the same groups, for FSDP2, DTensor and the rest.

@@ -74,7 +74,7 @@ def _joint_name(dims: Dims) -> str | None:
 
 
 def _inherited(family: Family, dims: Dims) -> Choice:
-    return merge((dim.current_choice() for dim in dims), family.default)
+    return merge(map(family.inherited, dims), family.default)
 
 
 def flatten(family: Family, dims: Dims, name: str | None, backend: BackendArgument) -> Dimension:
@@ -188,7 +188,7 @@ def unflatten(
             f"are not adjacent, so the shape {shape} has no form as sizes and strides. Choose "
             "sizes that split or join those parts, or build DeviceMesh from an explicit grid."
         )
-    choices = per_dimension(whole.current_choice(), backend_override, new_names, len(shape))
+    choices = per_dimension(family.inherited(whole), backend_override, new_names, len(shape))
     groups: list[Group | None] = [None] * len(shape)
     if members := members_along(family, whole.axis):
         described = f"{Layout(shape, new_names)._describe()} over {describe_ranks(members)}"
@@ -198,6 +198,7 @@ def unflatten(
             for i, (name, axis, choice) in enumerate(zip(new_names, axes, choices, strict=True)):
                 request = family.request(members_along(family, axis) or (), choice, name)
                 groups[i] = world._groups.open(meeting, f"dim{i}", request)
+    family.on_demand |= {g: (axis, g) for axis, g in zip(axes, groups, strict=True) if g}
     pieces = (
         Dimension(name, axis, choice, group, (name,))
         for name, axis, choice, group in zip(new_names, axes, choices, groups, strict=True)

@@ -121,6 +121,10 @@ class Peers:
         """`MESHCORE_CHECK`: compare the next collective call through the store."""
         ledger = channel.ledger
         ledger.checks += 1
+        if self._presence is None:
+            if ledger.checks == 1:
+                _log.warning("MESHCORE_CHECK needs meshcore.init() on all ranks before from_group.")
+            return
         key, old = (f"check/{ledger.id}/{n}" for n in (ledger.checks, ledger.checks - 2))
         purpose = f"{claim['same']['operation']} on {ledger.describe()}"
         try:
@@ -134,7 +138,7 @@ class Peers:
         except CommError as error:
             channel.ending = error
             raise
-        if self._presence and ledger.checks > 2 and self.rank == ledger.ranks[0]:
+        if ledger.checks > 2 and self.rank == ledger.ranks[0]:
             keys = [f"{old}/done/{name}" for name in ("roll", "count", "verdict")]
             self._presence.line.ask(lambda store: list(map(store.delete_key, keys)))
 

@@ -14,6 +14,7 @@ import torch
 
 from meshcore._comm.communicator import Communicator
 from meshcore._launch.detect import local_rank_of
+from meshcore._plugins import catalog
 from meshcore._plugins.choice import BackendArgument, Choice
 from meshcore._settings import Timeout, checks_collectives, timeout_or_default
 from meshcore._shapes import MOST_RANKS, as_integer
@@ -29,7 +30,7 @@ from meshcore._world.meeting import Meeting
 from meshcore._world.peers import Peers
 from meshcore._world.rendezvous import join_store
 from meshcore._world.vigil import Vigil
-from meshcore.backend import Options
+from meshcore.backend import NativeBackend, Options
 from meshcore.errors import ClosedError, MeshError
 
 
@@ -181,11 +182,14 @@ class World:
                 "torch already has a default process group. End it first, with "
                 "meshcore.shutdown(), its world's close(), or dist.destroy_process_group()."
             )
-        claims = self._groups.claims(self._choice, self._wanted.type, "the world")
+        choice = self._choice_for_torch(self._choice, self._wanted.type)
+        claims = self._groups.claims(self._choice, self._wanted.type, "the meshes")
+        claims |= self._groups.claims(choice, self._wanted.type, "the world")
         with self._meet(
             range(self.size), "making torch's default group", self.timeout, claims
         ) as m:
-            group = self._groups.open(m, "world", self._request_for_all(self._choice, self.device))
+            self._groups.candidates(self._choice, self._wanted.type)
+            group = self._groups.open(m, "world", self._request_for_all(choice, self.device))
         self._take_over(group)
 
     def close(self, abort: bool = False) -> None:
@@ -256,6 +260,14 @@ class World:
             self._padding += most - rows
         if self._installation is not None:
             self._installation.update(self._groups.all(), self._padding)
+
+    def _choice_for_torch(self, wanted: Choice, device_type: str) -> Choice:
+        """The user's backend is torch's default too, unless it is a transport and need not be."""
+        natives = [b for b in catalog.usable_backends(device_type) if isinstance(b, NativeBackend)]
+        automatic = any(device_type not in backend.named_only_device_types for backend in natives)
+        if automatic and wanted.name not in (None, *(backend.name for backend in natives)):
+            return Choice(None, Options(timeout=wanted.timeout))
+        return wanted
 
     def _request_for_all(self, choice: Choice, device: torch.device) -> Request:
         members = tuple(range(self.size))

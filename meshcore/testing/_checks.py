@@ -76,6 +76,7 @@ def run_on_rank(
         for plugin in plugins:
             meshcore.register_plugin(import_module(plugin))
         world = meshcore.init(device=device_type, backend=backend, timeout=OPERATION_TIMEOUT)
+        meshcore.get_backend(backend).start()
         rank = world.rank
         note(check=None)  # Tells the runner that start-up is over.
         for name in names:

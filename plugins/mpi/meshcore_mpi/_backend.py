@@ -1,6 +1,5 @@
 """Making an MPI communicator from a group's members alone."""
 
-import importlib.util
 import os
 import shlex
 import shutil
@@ -25,8 +24,6 @@ class MpiBackend(Backend):
     survives_peer_death = False
 
     def unavailable_reason(self) -> str | None:
-        if importlib.util.find_spec("mpi4py") is None:
-            return "mpi4py is not installed. Run: pip install mpi4py"
         if not _runtime.under_mpi_launcher():
             return "no MPI launcher started this process. Run it with mpiexec, or srun --mpi=pmix"
         return None

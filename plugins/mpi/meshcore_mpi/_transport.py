@@ -161,8 +161,12 @@ class MpiTransport(Transport):
         for total, piece in zip(_pieces(out), _pieces(t), strict=True):
             if self._rank != dst:
                 buffers = (_typed(piece), None)
+            elif out is t and dst == 0:
+                buffers = (MPI.IN_PLACE, _typed(total))
             else:
-                buffers = (MPI.IN_PLACE if out is t else _typed(piece), _typed(total))
+                # MPICH 4.0 crashes on MPI_IN_PLACE at any other root.
+                piece = piece.clone() if out is t else piece
+                buffers = (_typed(piece), _typed(total))
             self._collective("Reduce", (*buffers, _OPS[op], dst), timeout, piece, total)
 
     def _evenly(self, part: Tensor) -> list[_Span]:
