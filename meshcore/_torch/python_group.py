@@ -86,6 +86,11 @@ class _Operations:
 
     _comm: Any
 
+    # Left out, each of these would ask C++, which would ask Python again, without end.
+    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_time_estimate = _supports_time_estimate = False
+    supports_reconfigure = supports_window = supports_abort_hooks = False
+
     def barrier(self, opts: Any = None) -> _Work:
         return _Work([self._comm.barrier(async_op=_in_background(opts))], [], None)
 
@@ -228,9 +233,6 @@ class _Group(_Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc
 
     def _get_backend(self, device: torch.device) -> "_Group":
         return self
-
-    supports_coalescing = False
-    supports_splitting = False
 
     def getGroupName(self) -> str:  # noqa: N802
         return self._name

@@ -28,6 +28,8 @@ class Check:
     destructive: bool = False
     #: Whether the last rank dies in it.
     kills: bool = False
+    #: Seconds that it may compute for, besides waiting on the backend.
+    computes: float = 20.0
 
 
 CHECKS = (
@@ -50,7 +52,7 @@ CHECKS = (
     Check("object collectives", _tools.check_objects),
     Check("checkpoint", _tools.check_checkpoint),
     Check("async checkpoint", _tools.check_async_checkpoint),
-    Check("torch.compile", _tools.check_compile),
+    Check("torch.compile", _tools.check_compile, computes=180),
     Check("timeouts", _behaviour.check_timeouts, 2, destructive=True),
     Check("close unblocks", _behaviour.check_close_unblocks, 2, destructive=True),
     Check("dead peer", _behaviour.check_dead_peer, 2, destructive=True, kills=True),

@@ -121,7 +121,7 @@ def _run_batch(backend: meshcore.Backend, main: Any, size: int, batch: Sequence[
         try:
             _await_start(ranks, folder, size)
             for check in batch:
-                patience = _FAULT_HANG if check.destructive else _HANG
+                patience = _FAULT_HANG if check.destructive else _HANG + check.computes
                 outcome = _await_outcome(ranks, folder, check, size, patience)
                 yield check, outcome
                 if outcome.failure:
