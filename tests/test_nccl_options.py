@@ -1,6 +1,7 @@
 """Options against the real `ProcessGroupNCCL.Options`, which CUDA builds have even with no GPU."""
 
 import dataclasses
+import re
 from datetime import timedelta
 
 import pytest
@@ -78,12 +79,13 @@ SPEC = meshcore.GroupSpec(
 @with_nccl
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, it would wait for its peer")
 def test_the_real_constructor_takes_our_arguments():
-    try:
-        native = NcclBackend().connect(SPEC)
-    except (ValueError, RuntimeError) as error:  # A TypeError would be about the arguments.
-        assert "GPU" in str(error) or "CUDA" in str(error)  # noqa: PT017
+    constructor = dist.ProcessGroupNCCL.__init__.__doc__
+    if "device_id" in constructor:  # This engine connects at once, and aborts with no driver.
+        assert re.search(r"store: .*, rank: .*, size: .*, options: .*, device_id: ", constructor)
+        assert re.search(r"store: .*, ranks: .*, opts: ", dist.ProcessGroupNCCL.split.__doc__)
     else:
-        assert (native.options.config.max_ctas, native.options.group_name) == (4, "name")
+        with pytest.raises(ValueError, match="no GPUs found"):  # Wrong arguments: a TypeError.
+            NcclBackend().connect(SPEC)
     for method in ("eager_connect_single_device", "perform_nocolor_split", "set_timeout", "abort"):
         assert hasattr(dist.ProcessGroupNCCL, method)
 

@@ -5,6 +5,7 @@ A thread on each rank waits on a key of its own, so a healthy job sends nothing.
 
 import contextlib
 import json
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -42,6 +43,7 @@ class Presence:
         self._introduction = introduction(rank)
         self._found_silent: set[int] = set()
         self._stopping = False
+        self._publishing = threading.Lock()
         self._listener: Future[None] = run_aside("presence", self._listen)
 
     def own_state(self, store: Any) -> State:
@@ -50,7 +52,10 @@ class Presence:
         return {**self._introduction, **self._activity(store), **notes}
 
     def publish(self, store: Any) -> None:
-        store.set(f"state/{self.rank}", as_line(self.own_state(store)))
+        # Two threads publish, and an older state that landed last would look like silence.
+        with self._publishing:
+            store.set(f"state/{self.rank}", as_line(self.own_state(store)))
+            store.add("clock", 0)  # A set is not acknowledged. This returns once it has landed.
 
     def _listen(self) -> None:
         store, key = self.line.for_listening(), f"ask/{self.rank}"
