@@ -120,8 +120,11 @@ class Meeting:
         if (waiting := self._waiting) is None:
             return []
         what, members, key = waiting
-        absent = None if key is None else pack(self._absent(store, key, members))
-        return [{"what": what, "members": pack(members), "absent": absent}]
+        absent = None if key is None else self._absent(store, key, members)
+        # With nobody absent, any member's death can be the cause: the one that was to give the
+        # verdict, or one that holds up a partner in an earlier step.
+        packed = pack(absent) if absent else None
+        return [{"what": what, "members": pack(self._members), "absent": packed}]
 
     def __enter__(self) -> "Meeting":
         return self
@@ -196,7 +199,7 @@ class Meeting:
         own = self._presence.line.ask(self._presence.own_state)
         return blame.find_fault(own, self._presence.survey)
 
-    def _inquire(self, headline: str, *, timed_out: bool) -> CommError:
+    def _inquire(self, headline: str, *, timed_out: bool) -> MeshcoreError:
         assert self._presence
         assert self._waiting
         _, members, key = self._waiting
@@ -204,6 +207,8 @@ class Meeting:
             finding = self._presence.inquire_once(key, self._find_fault)
         else:
             finding = self._find_fault()
+            if earlier := self._earlier_failure():
+                return earlier
             if not finding["ranks"]:
                 return CommTimeoutError(
                     f"{headline}\n  {name_ranks(members)} are alive, but did not all connect.\n"
@@ -216,14 +221,19 @@ class Meeting:
         """A backend's error here may only be the echo of another member's."""
         headline = f"{what} failed on {self._who()} ({name_error(cause)})."
         if self._presence is not None:
-            last = f"{self._step_key(_LAST_STEP)}/verdict"
-            verdict = self._presence.line.ask(lambda s: s.check([last]) and s.get(last))
-            if verdict and (earlier := verdicts.error_in(verdict)):
+            finding = self._find_fault()
+            if earlier := self._earlier_failure():
                 return earlier
-            if (finding := self._find_fault())["ranks"]:
+            if finding["ranks"]:
                 self._presence.finding = self._presence.finding or finding
                 return blame.as_error(headline, finding, timed_out=False)
         return CommError(headline, ranks=[self._introduction["rank"]])
+
+    def _earlier_failure(self) -> MeshcoreError | None:
+        assert self._presence
+        last = f"{self._step_key(_LAST_STEP)}/verdict"
+        verdict = self._presence.line.ask(lambda store: store.check([last]) and store.get(last))
+        return verdicts.error_in(verdict) if verdict else None
 
     def _who(self) -> str:
         return verdicts.name_with_hosts([self._introduction])
