@@ -228,3 +228,28 @@ def test_a_checked_collective_names_a_stalled_rank():
     found = outcomes(4, main, unawaited=[3], env=lambda rank: {"MESHCORE_CHECK": 1})
     assert_all_raise(found[:3], CommError, "rank 3", (3,))
     assert re.match("all_reduce on dimension 'dp'", str(found[0].error))
+
+
+@pytest.mark.parametrize("moves_on", [False, True])
+def test_a_rank_that_a_failed_meeting_held_up_passes_the_blame_on(moves_on):
+    """Ranks 1 and 2 give up on rank 3, and only then does rank 0 miss one of them."""
+
+    def main(rank):
+        world = meshcore.init()
+        trio, pair, alone = (
+            meshcore.DeviceMesh("cpu", ranks, world=world) for ranks in ([1, 2, 3], [0, 2], [2])
+        )
+        if rank == 0:
+            pair.set_timeout(4)
+            pair.comm().barrier()
+        elif rank != 3:
+            trio.set_timeout(rank)
+            with pytest.raises(CommTimeoutError):
+                trio.comm().barrier()
+            if moves_on and rank == 2:
+                alone.comm().barrier()
+        stall()
+
+    found = outcomes(4, main, unawaited=[1, 2, 3], env=lambda rank: {"MESHCORE_CHECK": 1})
+    culprit = 2 if moves_on else 3
+    assert_all_raise(found[:1], CommTimeoutError, f"rank {culprit} .* in stall", (culprit,))

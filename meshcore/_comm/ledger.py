@@ -39,6 +39,9 @@ class Ledger:
         self.timed_out = False
         self.interrupted = False
 
+    def calls(self) -> int:
+        return self.collectives + sum([*self.sent.values(), *self.received.values()])
+
     def add_label(self, label: str) -> None:
         if label not in self.labels:
             self.labels.append(label)

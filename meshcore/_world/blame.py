@@ -62,6 +62,19 @@ def as_error(headline: str, finding: Finding, *, timed_out: bool) -> CommError:
     return kind("\n".join([headline, *finding["lines"]]), ranks=finding["ranks"])
 
 
+def from_error(error: CommError, *, dead: bool = False) -> Finding:
+    """A finding that some other rank, or the backend, has made."""
+    headline, *lines = str(error).splitlines()
+    culprits = [line for line in lines if line.startswith("  rank")] or [f"  {headline}"]
+    timed_out = isinstance(error, TimeoutError)
+    closing = [_where_to_look(error.ranks)]
+    return _as_finding(error.ranks, culprits, closing, timed_out, error.ranks if dead else ())
+
+
+def _where_to_look(ranks: Iterable[int]) -> str:
+    return f"The cause lies with {name_ranks(ranks)}: look in the log there first."
+
+
 def _wait(state: State) -> dict[str, Any] | None:
     """The wait that explains where a rank is, if it is not its own doing."""
     if state.get("silent") or not state["waits"]:
@@ -174,7 +187,7 @@ def _finding(ends: list[State], passed: list[int], timed_out: bool) -> Finding:
         if (bystanders := set(passed) - ranks)
         else []
     )
-    closing.append(f"The cause lies with {name_ranks(ranks)}: look in the log there first.")
+    closing.append(_where_to_look(ranks))
     return _as_finding(ranks, culprits, closing, timed_out, silent)
 
 

@@ -54,6 +54,8 @@ class Meeting:
         self._seconds = timeout.total_seconds()
         self._waiting: tuple[str, Sequence[int], str | None] | None = None
         self._ticket = 0
+        #: Whom this rank blames, once the meeting has failed through another's fault.
+        self.finding: blame.Finding | None = None
 
     def agree(
         self,
@@ -117,7 +119,10 @@ class Meeting:
 
     def describe_wait(self, store: Any) -> list[dict[str, Any]]:
         """This rank's wait, for `blame`."""
-        if (waiting := self._waiting) is None:
+        waiting = self._waiting
+        if self.finding:
+            return [{"what": self.purpose, "members": [], "absent": None, "over": True}]
+        if waiting is None:
             return []
         what, members, key = waiting
         absent = None if key is None else self._absent(store, key, members)
@@ -132,6 +137,8 @@ class Meeting:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if isinstance(error, CommError) and self._introduction["rank"] not in error.ranks:
+            self.finding = blame.from_error(error) if error.ranks else None
         self._waiting = None
         if error is not None:
             with self.rollback:

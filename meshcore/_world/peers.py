@@ -39,6 +39,7 @@ class Peers:
         self._private_store: Any = None
         self._meetings_held: Counter[str] = Counter()
         self._meeting: Meeting | None = None
+        self._calls_at_failure: int | None = None
         self._thread = threading.get_ident()
         self._crash: BaseException | None = None
         self._leaving = threading.Event()
@@ -77,17 +78,28 @@ class Peers:
     def _attend(
         self, key: str, members: Sequence[int], purpose: str, timeout: timedelta
     ) -> Iterator[Meeting]:
-        self._meeting = Meeting(self._presence, key, self.rank, members, purpose, timeout)
+        self._meeting = meeting = Meeting(self._presence, key, self.rank, members, purpose, timeout)
+        self._calls_at_failure = None
         try:
-            with self._meeting as meeting:
+            with meeting:
                 yield meeting
         finally:
-            self._meeting = None
+            if meeting.finding:
+                self._calls_at_failure = self._calls_made()
+            else:
+                self._meeting = None
+
+    def _calls_made(self) -> int:
+        ledgers = (channel.ledger for channel in self._channels())
+        return sum(ledger.calls() for ledger in ledgers)
 
     def _describe_activity(self, store: Any) -> State:
         state = activity.describe_groups(self._channels())
-        if meeting := self._meeting:
+        # A failed meeting explains this rank's absence elsewhere, until it makes another call.
+        if (meeting := self._meeting) and self._calls_at_failure in (None, self._calls_made()):
             state["waits"][:0] = meeting.describe_wait(store)
+            if meeting.finding:
+                state["finding"] = meeting.finding
         return {**state, **activity.describe_position(self._thread, self._crash)}
 
     def explain(self, channel: Channel, error: CommError) -> CommError:

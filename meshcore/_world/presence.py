@@ -49,7 +49,7 @@ class Presence:
     def own_state(self, store: Any) -> State:
         clock = store.add("clock", 0)
         notes = {"clock": clock, "left": self.departure, "finding": self.finding}
-        return {**self._introduction, **self._activity(store), **notes}
+        return {**self._introduction, **notes, **self._activity(store)}
 
     def publish(self, store: Any) -> None:
         # Two threads publish, and an older state that landed last would look like silence.
