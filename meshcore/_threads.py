@@ -7,6 +7,7 @@ import contextlib
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -44,13 +45,14 @@ def finishes(future: "Future[Any]", seconds: float) -> bool:
 
 
 class Lane:
-    """A thread that runs jobs in the order given. It starts with the first job."""
+    """Runs jobs one at a time, in the order given, on a thread that starts with the first job."""
 
     def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-        self._jobs = queue.SimpleQueue()
+        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=_NAME_PREFIX + name, daemon=True)
         self._lock = threading.Lock()
+        self._turn = threading.Lock()
         self.unfinished = 0
 
     def submit(self, job: Callable[[], T]) -> "Future[T]":
@@ -59,19 +61,44 @@ class Lane:
             if self._thread.ident is None:
                 self._thread.start()
             self.unfinished += 1
-            self._jobs.put((future, job))
+            self._jobs.append((future, job))
+        self._calls.put(True)
         return future
+
+    def hasten(self, future: "Future[Any]") -> None:
+        """Run the jobs up to this one on the calling thread, unless the lane's own has begun.
+
+        That saves two switches of thread when a call is awaited as soon as it is made.
+        """
+        while not future.done() and self._turn.acquire(blocking=False):
+            try:
+                ran = self._run_next()
+            finally:
+                self._turn.release()
+            if ran is None:
+                return
+            ran.result()  # Ctrl-C is for the caller, whichever job it cut short.
 
     def stop(self) -> None:
         """End the thread once the jobs given so far are done."""
-        self._jobs.put(None)
+        self._calls.put(False)
 
     def _serve(self) -> None:
-        while item := self._jobs.get():
-            _settle(*item)
-            del item  # An idle lane must not keep the last job's tensors alive.
+        while self._calls.get():
+            if self._jobs:
+                with self._turn:
+                    self._run_next()
+
+    def _run_next(self) -> "Future[Any] | None":
+        if not self._jobs:
+            return None
+        future, job = self._jobs.popleft()
+        try:
+            _settle(future, job)
+        finally:
             with self._lock:
                 self.unfinished -= 1
+        return future
 
 
 def await_stragglers(seconds: float) -> None:

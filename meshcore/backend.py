@@ -92,7 +92,7 @@ class Backend(ABC):
         """Why it cannot serve this group, or None.
 
         All members ask at the same point, so they may exchange facts through `spec.store`.
-        One member's objection is enough.
+        One member's objection is enough. If `connect` follows, it gets this very `spec`.
         """
         return None
 
@@ -142,8 +142,8 @@ def _device_module(device_type: str) -> Any:
 class NativeBackend(Backend):
     """A backend that is a c10d backend, such as `ProcessGroupGloo`.
 
-    torch gets it unwrapped. `comm()` gives it flat, contiguous tensors, and derives whatever
-    `supports` denies.
+    torch gets it unwrapped. `comm()` gives it contiguous tensors, and derives whatever `supports`
+    denies.
     """
 
     #: Whether operations run on a device's stream, so that `Work.wait()` does not block the host.
@@ -210,11 +210,17 @@ class Transport(ABC):
     Only `send`, `recv` and `close` are required. meshcore derives the collectives that a subclass
     does not override. Tensors are flat, contiguous and not empty (`all_to_all` may get empty
     ones); `src` and `dst` are ranks in the group; `timeout` is in seconds. Raise `TimeoutError`
-    when it passes, and an `OSError` or a `RuntimeError` when the connection breaks.
+    when it passes, and an `OSError` or a `RuntimeError` when the connection breaks. meshcore then
+    asks the other ranks who is at fault. A transport that knows can save those seconds: raise
+    `CommError` with the global `ranks` that have died, or `MismatchError` with those that differ.
 
     Calls can come from several threads, but at any time there is at most one collective, one send
     to each peer, and one receive from each peer.
     """
+
+    #: Whether it reads only `data_ptr()`, `nbytes` and `dtype`. Its collectives may then get
+    #: contiguous tensors of any shape, that may require grad, which saves microseconds.
+    uses_pointers: bool = False
 
     @abstractmethod
     def send(self, t: Tensor, dst: int, timeout: float) -> None:

@@ -9,14 +9,16 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 
-from meshcore._comm.connection import Connection, Job
+from meshcore._comm.connection import Connection, Job, Performer
 from meshcore._comm.ledger import Call, Ledger
 from meshcore._wording import name_error
-from meshcore.errors import ClosedError, CommError, CommTimeoutError, MeshcoreError
+from meshcore.errors import ClosedError, CommError, CommTimeoutError, MeshcoreError, MismatchError
 
 # How backends report a broken connection. Anything else came from a signal handler or is a bug,
 # and must reach the user as it is.
 _BROKEN = (RuntimeError, OSError, EOFError)
+# What a transport raises when it knows who is at fault.
+_DIAGNOSED = (CommError, MismatchError)
 
 
 class Witness(Protocol):
@@ -24,6 +26,9 @@ class Witness(Protocol):
 
     def explain(self, channel: "Channel", error: CommError) -> CommError:
         """Abort the channel's connection, and return `error` with the ranks at fault."""
+
+    def take_note(self, error: CommError | MismatchError) -> None:
+        """Hear of a failure whose cause the backend knew, to tell the ranks that ask."""
 
     def compare(self, channel: "Channel", claim: dict[str, Any]) -> None:
         """Raise `MismatchError` unless all members are about to make the same collective call."""
@@ -71,6 +76,7 @@ class Channel:
         self.closed = False
         #: Gloo drops a message whose `Work` is freed, so they are kept until awaited.
         self.unawaited: set[Work] = set()
+        self.on_release: list[Callable[[], None]] = []
 
     @property
     def failed(self) -> bool:
@@ -85,7 +91,7 @@ class Channel:
         pending = self._start(call, job, async_op)
         return Work(self, (call, pending)) if async_op else None
 
-    def directly(self, operation: str, *arguments: Any) -> bool:
+    def directly(self, operation: str, perform: Performer, first: Any, second: Any) -> bool:
         """A blocking collective whose arguments are fit for the backend as they are."""
         if self.ending is not None:
             self.refuse()
@@ -93,7 +99,7 @@ class Channel:
         ledger.collectives += 1
         ledger.waiting = call = (operation, ledger.collectives, None, None)
         try:
-            self.connection.perform(call, arguments)
+            perform(call, first, second)
         except BaseException as error:
             self._break(call, error)
         ledger.waiting = None
@@ -148,11 +154,17 @@ class Channel:
 
     def _break(self, call: Call, cause: BaseException) -> NoReturn:
         if self.ending is not None:
-            if isinstance(cause, _BROKEN):
+            if isinstance(cause, (*_BROKEN, *_DIAGNOSED)):
                 raise copy.copy(self.ending) from cause
             raise cause
         what = f"{call[0]} on {self.ledger.describe()}"
-        if not isinstance(cause, _BROKEN) or isinstance(cause, torch.OutOfMemoryError):
+        if isinstance(cause, _DIAGNOSED) and cause.ranks:
+            self.ending = known = type(cause)(f"{what} failed.\n{cause}", ranks=cause.ranks)
+            if self.witness is not None:
+                self.witness.take_note(known)
+            self.connection.abort()
+            raise copy.copy(known) from None
+        if not isinstance(cause, (*_BROKEN, CommError)) or type(cause) is torch.OutOfMemoryError:
             self.ledger.interrupted = True
             self.ending = CommError(
                 f"{what} was cut short by {name_error(cause)}, so the members are out of step. "
@@ -201,4 +213,6 @@ class Channel:
 
     def release(self) -> None:
         self.unawaited.clear()
+        for let_go in self.on_release:
+            let_go()
         self.connection.release()

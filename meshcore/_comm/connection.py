@@ -14,9 +14,16 @@ from meshcore.backend import Backend, GroupSpec
 
 #: Stages a call's tensors, issues at most one operation, and returns what `issue` returned.
 Job = Callable[[Staging], Any]
+#: Issues a call with its two arguments, which need no staging, and waits for it.
+Performer = Callable[[Call, Any, Any], None]
 
 
 class Connection(ABC):
+    #: Whether all_reduce and broadcast take contiguous tensors that are not flat.
+    takes_any_shape = False
+    #: As `Transport.uses_pointers`.
+    uses_pointers = False
+
     def __init__(self, backend: Backend, spec: GroupSpec) -> None:
         self.backend = backend
         self.spec = spec
@@ -44,8 +51,11 @@ class Connection(ABC):
     def wait(self, call: Call, pending: Any) -> None:
         """Complete a call. Raises `TimeoutError`, another `OSError`, or `RuntimeError`."""
 
-    def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
-        """Issue an operation that needs no staging, and wait for it."""
+    def performer(self, operation: str, dtype: torch.dtype, op: str | None) -> Performer:
+        """The quickest way to make one kind of call, which `supports` allows."""
+        return self._perform
+
+    def _perform(self, call: Call, *arguments: Any) -> None:
         pending = self.start(call, lambda staging: self.issue(call[0], *arguments), False)
         if pending is not None:
             self.wait(call, pending)

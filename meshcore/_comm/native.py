@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from meshcore._comm.connection import Connection, Job
+from meshcore._comm.connection import Connection, Job, Performer
 from meshcore._comm.ledger import Call
 from meshcore._comm.staging import Staging
 from meshcore._threads import WAIT_SLICE, Lane, finishes
@@ -46,6 +46,7 @@ class NativeConnection(Connection):
     """A backend whose `Work.wait()` blocks the host. A group that is not `owned` is the user's."""
 
     backend: NativeBackend
+    takes_any_shape = True
 
     def __init__(
         self, backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
@@ -72,15 +73,24 @@ class NativeConnection(Connection):
         staging = Staging()
         return job(staging), staging, time.monotonic()
 
-    def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
-        issued = time.monotonic()
-        work = getattr(self._calls, call[0])(*arguments)
-        try:
-            if call[0] in self.backend.pollable_operations and work.wait(_SLICE):
-                return
-        except RuntimeError:
-            pass
-        self.wait(call, (work, None, issued))
+    def performer(self, operation: str, dtype: torch.dtype, op: str | None) -> Performer:
+        pollable = operation in self.backend.pollable_operations
+        # Monitors of streams, and hooks that a user may have added, sit on the group.
+        if self.backend.stream_ordered or not (pollable and self._owned):
+            return self._perform
+        issue, clock = native_group.without_dispatch(self.native, operation), time.monotonic
+
+        def perform(call: Call, first: Any, second: Any) -> None:
+            issued = clock()
+            work = issue(first, second)
+            try:
+                if work.wait(_SLICE):
+                    return
+            except RuntimeError:
+                pass
+            self.wait(call, (work, None, issued))
+
+        return perform
 
     def wait(self, call: Call, pending: Any) -> None:
         work, staging, issued = pending
@@ -155,8 +165,6 @@ class StreamConnection(NativeConnection):
         super().__init__(backend, spec, group, native, owned=owned)
         self._marks: deque[tuple[float, Call, Callable[[], bool]]] = deque()
         self._pruning = threading.Lock()
-
-    perform = Connection.perform
 
     def issue(self, operation: str, *arguments: Any) -> Any:
         if operation == "barrier":

@@ -4,13 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
 import torch
 
 from meshcore._comm.algorithms import Derived
-from meshcore._comm.connection import Connection, Job
+from meshcore._comm.connection import Connection, Job, Performer
 from meshcore._comm.framing import MESSAGE, Framing
 from meshcore._comm.ledger import Call
 from meshcore._comm.reductions import ARITHMETIC
@@ -35,6 +36,8 @@ class TransportConnection(Connection):
         self._is_native = cache(self.is_native)
         whole = all(self.is_native(*needed) for needed in _SELF_SUFFICIENT)
         self._framing = None if whole else Framing(transport, spec.size)
+        self.uses_pointers = whole and transport.uses_pointers
+        self._seconds = spec.timeout.total_seconds()
         self._collectives = Lane("collectives")
         # A lane for each direction of each pair, so that no message waits behind another pair's.
         self._sends: dict[int, Lane] = defaultdict(lambda: Lane("send"))
@@ -61,7 +64,7 @@ class TransportConnection(Connection):
         return dtype is torch.uint8 if op is None else dtype in ARITHMETIC and op != "avg"
 
     def issue(self, operation: str, *arguments: Any) -> None:
-        seconds = self.timeout.total_seconds()
+        seconds = self._seconds
         if self._framing is None:
             getattr(self._transport, operation)(*arguments, seconds)
             return
@@ -81,26 +84,40 @@ class TransportConnection(Connection):
     def start(self, call: Call, job: Job, async_op: bool) -> "Future[None] | None":
         if self._failure is not None:
             raise self._failure
-        _, _, dst, src = call
-        if src is not None:
-            lane = self._receives[src]
-        else:
-            lane = self._collectives if dst is None else self._sends[dst]
+        lane = self._lane_of(call)
         if async_op or lane.unfinished:
             return lane.submit(self._for_another_thread(job))
         _run(job)
         return None
 
-    def perform(self, call: Call, arguments: tuple[Any, ...]) -> None:
-        if self._collectives.unfinished or self._failure:
-            super().perform(call, arguments)
-        else:
-            self.issue(call[0], *arguments)
+    def performer(self, operation: str, dtype: torch.dtype, op: str | None) -> Performer:
+        if not self.is_native(operation, dtype, op):
+            return self._perform
+        own, lane = getattr(self._transport, operation), self._collectives
+
+        def perform(call: Call, first: Any, second: Any) -> None:
+            if lane.unfinished or self._failure:
+                self._perform(call, first, second)
+            else:
+                own(first, second, self._seconds)
+
+        return perform
 
     def wait(self, call: Call, pending: "Future[None]") -> None:
+        self._lane_of(call).hasten(pending)
         while not finishes(pending, WAIT_SLICE):
             pass
         pending.result()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        super().set_timeout(timeout)
+        self._seconds = timeout.total_seconds()
+
+    def _lane_of(self, call: Call) -> Lane:
+        _, _, dst, src = call
+        if src is not None:
+            return self._receives[src]
+        return self._collectives if dst is None else self._sends[dst]
 
     def _for_another_thread(self, job: Job) -> Callable[[], None]:
         """Carry over the calling thread's device and inference mode, and wait for its stream."""

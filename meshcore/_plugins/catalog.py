@@ -8,7 +8,7 @@ from meshcore.backend import Backend
 from meshcore.errors import BackendUnavailableError, MeshError
 
 # Install hints: our own plugins, and the device type that each is the usual choice for.
-_OUR_PLUGINS = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu", "mpi": None}
+_OUR_PLUGINS = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu", "mpi": None, "shm": None}
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """A torch `ProcessGroup` built around one c10d backend, by the group's members alone."""
 
 import importlib
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -80,6 +80,19 @@ def _make_options(kind: str, op: str | None = None, root: int | None = None) -> 
     return options
 
 
+@uses_private_names
+def without_dispatch(native: Any, operation: str) -> Callable[[Tensor, Any], Any]:
+    """One of `GroupCalls`' methods on the backend itself, which saves torch's dispatcher's time."""
+    if operation == "all_gather":
+        return getattr(native, "all_gather_single", None) or native._allgather_base  # type: ignore[no-any-return]
+    if operation == "broadcast":
+        issue = native.broadcast
+        options = cache(partial(_make_options, "BroadcastOptions", None))
+    else:
+        issue, options = native.allreduce, cache(partial(_make_options, "AllreduceOptions"))
+    return lambda t, root_or_op: issue([t], options(root_or_op))
+
+
 class GroupCalls:
     """A group's operations under one set of names. Each returns c10d's `Work`."""
 
@@ -89,7 +102,6 @@ class GroupCalls:
         self._size = size
         self._barrier_device = barrier_device
         self._options = cache(_make_options)
-        self._all_reduce = group.allreduce
         renamed = RELEASE >= (2, 13)
         self.all_gather = group.all_gather_single if renamed else group._allgather_base
         self._scatter_sum = group.reduce_scatter_single if renamed else group._reduce_scatter_base
@@ -104,7 +116,7 @@ class GroupCalls:
         return self._group.broadcast([t], self._options("BroadcastOptions", None, src))
 
     def all_reduce(self, t: Tensor, op: str) -> Any:
-        return self._all_reduce([t], self._options("AllreduceOptions", op))
+        return self._group.allreduce([t], self._options("AllreduceOptions", op))
 
     def reduce(self, t: Tensor, dst: int, op: str) -> Any:
         return self._group.reduce([t], self._options("ReduceOptions", op, dst))

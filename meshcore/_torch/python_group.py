@@ -5,11 +5,13 @@ Import this module only on a torch that has `torch.distributed`.
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshcore._threads import run_aside
 from meshcore._torch.compat import RELEASE, c10d, uses_private_names
 from meshcore._torch.native_group import assemble
 from meshcore.backend import GroupSpec
@@ -51,7 +53,9 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
         # Raising in a callback is the only way to give C++ callers, such as DDP, a failed future.
         future = ended.then(lambda _: self.wait() and self._result)
         if self._works:
-            self._works[-1]._when_ended(lambda: ended.set_result(None))
+            # Not on the lane's thread: a callback may await another collective, as PowerSGD's do.
+            announce = partial(run_aside, "callbacks", lambda: ended.set_result(None))
+            self._works[-1]._when_ended(announce)
         else:
             ended.set_result(None)
         return future

@@ -16,7 +16,7 @@ from meshcore._wording import name_ranks
 from meshcore._world.activity import unpack
 from meshcore._world.identity import name_process
 from meshcore._world.presence import State
-from meshcore.errors import CommError, CommTimeoutError
+from meshcore.errors import CommError, CommTimeoutError, MismatchError
 
 #: `ranks` at fault, those of them that are `silent`, `lines` that explain, and `timed_out`.
 Finding = dict[str, Any]
@@ -62,7 +62,7 @@ def as_error(headline: str, finding: Finding, *, timed_out: bool) -> CommError:
     return kind("\n".join([headline, *finding["lines"]]), ranks=finding["ranks"])
 
 
-def from_error(error: CommError, *, dead: bool = False) -> Finding:
+def from_error(error: CommError | MismatchError, *, dead: bool = False) -> Finding:
     """A finding that some other rank, or the backend, has made."""
     headline, *lines = str(error).splitlines()
     culprits = [line for line in lines if line.startswith("  rank")] or [f"  {headline}"]

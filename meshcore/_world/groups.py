@@ -132,12 +132,12 @@ class Groups:
         objections = []
         for backend in candidates:
             spec = self._spec(request, backend, f"{group_id}/{backend.name}", one_host)
+            spec = dataclasses.replace(spec, split_from=split_from)
             if objection := self._vet(meeting, f"{step}/{backend.name}", backend, spec):
                 objections.append(f"  {backend.name!r} does not suit it: {objection}.")
                 continue
             if request.choice.name is None:
                 self._chosen[self._question(request)] = backend
-            spec = dataclasses.replace(spec, split_from=split_from)
             return self.find(request) or self._connect(meeting, request, backend, spec, group_id)
         if request.choice.name is None:
             headline, *rest = str(catalog.none_usable(request.device.type, request.label)).split(

@@ -121,6 +121,10 @@ class Peers:
         self._presence.finding = self._presence.finding or finding
         return blame.as_error(str(error), finding, timed_out=isinstance(error, TimeoutError))
 
+    def take_note(self, error: CommError | MismatchError) -> None:
+        if self._presence is not None and self._presence.finding is None:
+            self._presence.finding = blame.from_error(error, dead=type(error) is CommError)
+
     def _find_fault(self, channel: Channel) -> blame.Finding:
         assert self._presence
         own = self._presence.line.ask(self._presence.own_state)
