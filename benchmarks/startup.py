@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh as torch_mesh
 
 import meshcore
-from meshcore.testing._processes import ForkedRanks, plain_environments
+from meshcore._processes import ForkedRanks, plain_environments
 
 VIEWS = [((2, 2, 2), (outer, "cp", "tp")) for outer in ("batch", "dp_shard", "dp")]
 VIEWS += [((2, 4), ("efsdp", "ep"))]  # type: ignore[list-item]
@@ -42,7 +42,7 @@ def measure(library: str) -> list[float]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         main = partial(start, library, time.monotonic() + 1.2, folder)
-        ranks = ForkedRanks(main, plain_environments(8), folder)
+        ranks = ForkedRanks(main, plain_environments(8), folder, ["torch._dynamo", "psutil"])
         for process in ranks.processes:
             process.join(60)
         ranks.end()

@@ -31,6 +31,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
 
 
+def name_bytes(count: int) -> str:
+    """`65536` becomes "64 KiB"."""
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
 def name_error(error: BaseException) -> str:
     """One line for an exception."""
     first_line = str(error).strip().partition("\n")[0]

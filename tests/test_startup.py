@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 import meshcore
 from meshcore import CommError, CommTimeoutError, LaunchError, MismatchError, init_device_mesh
+from meshcore._processes import free_port
 from meshcore._torch.name_lookups import stop_name_lookups
-from meshcore.testing._processes import free_port
 from meshcore_gloo import GlooOptions
 from support.expect import SOON, assert_all_raise, works
 from support.plugins import OtherGloo, register

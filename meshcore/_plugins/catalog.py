@@ -69,6 +69,14 @@ def get_backend(name: str) -> Backend:
     raise BackendUnavailableError(f"The backend {_why_not(name)}\n{_usable_here()}")
 
 
+def startable_backend(name: str) -> Backend:
+    """As `get_backend`. One with its own launcher is unavailable here, but usable under that."""
+    for backend in installed_backends():
+        if backend.name == as_backend_name(name) and backend.launcher_command(1):
+            return backend
+    return get_backend(name)
+
+
 def _why_not(name: str) -> str:
     offers = sorted((o for o in registry().offers if o.name == name), key=lambda o: not o.backend)
     if offers:

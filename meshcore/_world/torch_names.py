@@ -48,6 +48,7 @@ def _create(name: str, request: Any, given_options: object) -> Any:
     choice = Choice(name, Options(timeout=request.timeout)).overridden((name, given_options))
     rank, size, store = request.group_rank, request.group_size, request.store
     address = stores.network_address(store)
+    exchange = partial(_exchange, store, rank, size, choice.timeout)
     spec = GroupSpec(
         ranks=tuple(request.global_ranks_in_group or range(size)),
         rank=rank,
@@ -57,10 +58,12 @@ def _create(name: str, request: Any, given_options: object) -> Any:
         store=store,
         name=request.group_id,
         description=f"torch group {request.group_id}",
-        one_host=_on_one_host(store, rank, size, choice.timeout),
+        one_host=len(set(exchange("host", host_id()))) == 1,
         master_addr=address[0] if address else None,
     )
-    if objection := backend.unsuitable_reason(spec):
+    if objection := next(
+        filter(None, exchange("objection", backend.unsuitable_reason(spec))), None
+    ):
         raise BackendUnavailableError(f"The backend {name!r} cannot serve this group: {objection}.")
     backend.start()
     if isinstance(backend, NativeBackend):
@@ -78,8 +81,11 @@ def _current_device(backend: Backend) -> torch.device:
     return torch.device("cpu")
 
 
-def _on_one_host(store: Any, rank: int, size: int, timeout: timedelta) -> bool:
-    keys = [f"meshcore/host/{member}" for member in range(size)]
-    store.set(keys[rank], json.dumps(host_id()))
+def _exchange(
+    store: Any, rank: int, size: int, timeout: timedelta, topic: str, own: str | None
+) -> list[str | None]:
+    """Every member's word on a topic."""
+    keys = [f"meshcore/{topic}/{member}" for member in range(size)]
+    store.set(keys[rank], json.dumps(own))
     store.wait(keys, timeout)
-    return len(set(store.multi_get(keys))) == 1
+    return list(map(json.loads, store.multi_get(keys)))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import meshcore
-from meshcore.cli import check
+from meshcore.cli import bench, check
 
-_COMMANDS = (check,)
+_COMMANDS = (bench, check)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,9 +13,11 @@ from typing import Any
 
 import meshcore
 from meshcore._plugins import catalog
+from meshcore._processes import ForkedRanks, LaunchedRanks, plain_environments
 from meshcore._wording import quoted
 from meshcore.testing._checks import CHECKS, OPERATION_TIMEOUT, Check, run_on_rank
-from meshcore.testing._processes import ForkedRanks, LaunchedRanks, plain_environments
+
+PRELOADED = ("torch._dynamo", "meshcore.testing", "psutil")
 
 _MOST_RANKS = 4  # The checks' batches and exact sums are made for up to this many.
 _START_UP_PATIENCE = 60.0
@@ -56,7 +58,7 @@ def check_backend(
     """
     for plugin in plugins:
         meshcore.register_plugin(import_module(plugin))
-    subject = _find(backend)
+    subject = catalog.startable_backend(backend)
     automatic = [t for t in subject.device_types if t not in subject.named_only_device_types]
     device_type = device_type or (automatic or subject.device_types)[0]
     most = _rank_count(subject, device_type, ranks)
@@ -90,14 +92,6 @@ def check_backend(
     return list(results.values())
 
 
-def _find(name: str) -> meshcore.Backend:
-    """A backend that has its own launcher is unavailable here, and usable under that."""
-    for backend in catalog.installed_backends():
-        if backend.name == catalog.as_backend_name(name) and backend.launcher_command(1):
-            return backend
-    return meshcore.get_backend(name)
-
-
 def _rank_count(backend: meshcore.Backend, device_type: str, asked: int | None) -> int:
     if asked is not None and not 1 <= asked <= _MOST_RANKS:
         raise meshcore.MeshError(f"The checks run on 1 to {_MOST_RANKS} ranks, got {asked}.")
@@ -117,7 +111,7 @@ def _run_batch(backend: meshcore.Backend, main: Any, size: int, batch: Sequence[
         if command := backend.launcher_command(size):
             ranks = LaunchedRanks(partial(main, folder), command, folder)
         else:
-            ranks = ForkedRanks(partial(main, folder), plain_environments(size), folder)
+            ranks = ForkedRanks(partial(main, folder), plain_environments(size), folder, PRELOADED)
         try:
             _await_start(ranks, folder, size)
             for check in batch:

@@ -11,7 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from meshcore.testing._processes import ForkedRanks, plain_environments
+from meshcore._processes import ForkedRanks, plain_environments
+from meshcore.testing._runner import PRELOADED
 
 
 @dataclass
@@ -57,7 +58,7 @@ def outcomes(size, function, *, env=lambda index: {}, started=None, unawaited=()
     with tempfile.TemporaryDirectory() as name:
         folder, ended = Path(name), {}
         main = partial(_main, cloudpickle.dumps(function), folder)
-        ranks = ForkedRanks(main, environments, folder, preload=["pytest", "cloudpickle"])
+        ranks = ForkedRanks(main, environments, folder, [*PRELOADED, "pytest", "cloudpickle"])
         try:
             limit = time.monotonic() + deadline
             while set(range(count)) - set(unawaited) - set(ended) and time.monotonic() < limit:

@@ -14,18 +14,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-# Importing these costs seconds, so ranks are forked from a server that has done it once.
-_PRELOADED = [
-    "torch",
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch.distributed.pipelining",
-    "torch.distributed.tensor.parallel",
-    "meshcore._mesh.mesh",
-    "psutil",
-]
-
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as holder:
@@ -41,17 +29,20 @@ def plain_environments(size: int) -> list[dict[str, str]]:
 
 
 class ForkedRanks:
-    """Runs a picklable `main()` once for each environment. Logs go to `folder`."""
+    """Runs a picklable `main()` once for each environment. Logs go to `folder`.
+
+    Imports cost seconds, so ranks are forked from a server that has done those in `preload` once.
+    """
 
     def __init__(
         self,
         main: Callable[[], object],
         environments: Sequence[Mapping[str, str]],
         folder: Path,
-        preload: Sequence[str] = (),
+        preload: Sequence[str],
     ) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([*_PRELOADED, *preload])
+        context.set_forkserver_preload(["torch", "meshcore._mesh.mesh", *preload])
         self.logs = [folder / f"{index}.log" for index in range(len(environments))]
         self.processes = [
             context.Process(target=_be_rank, args=(main, {**os.environ, **environment}, log))

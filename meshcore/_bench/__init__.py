@@ -1,0 +1,1 @@
+"""What `meshcore bench` runs: cases, their timing, the processes, and the plot."""

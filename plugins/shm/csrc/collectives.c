@@ -1,0 +1,252 @@
+/* Collectives go in steps. In each, a member fills a slot, waits until all have, and reads theirs.
+ *
+ * A member's two slots take turns. When it fills one again, everyone has arrived at the step in
+ * between, and so has finished reading it. */
+#include <string.h>
+
+#include "group.h"
+
+/* Up to this many bytes from all members together, each reduces everything, which saves a step. */
+enum { REDUCED_BY_ALL = 64 << 10 };
+
+#define EACH_MEMBER(member) for (int member = 0; member < group->size; member++)
+#define EACH_OTHER(member) EACH_MEMBER(member) if (member != group->rank)
+#define STEP(call, claim)                                                                          \
+    do {                                                                                           \
+        enum outcome outcome = step(call, claim);                                                  \
+        if (outcome != DONE) return outcome;                                                       \
+    } while (0)
+
+static struct slot *slot_of(const struct group *group, int member, uint32_t step) {
+    return (struct slot *)(group->slots + (2 * (size_t)member + step % 2) * group->slot_stride);
+}
+
+/* This member's data for the coming step. */
+static char *outbox(const struct group *group) {
+    return slot_of(group, group->rank, group->steps + 1)->data;
+}
+
+/* A member's data of the last step. */
+static char *inbox(const struct group *group, int member) {
+    return slot_of(group, member, group->steps)->data;
+}
+
+struct claim last_claim(const struct group *group, int member) {
+    return slot_of(group, member, group->steps)->claim;
+}
+
+/* Waits for all members. A collective's first step has a claim, which all then compare. */
+static enum outcome step(struct call *call, const struct claim *claim) {
+    struct group *group = call->group;
+    uint32_t everyone = ++group->steps * (uint32_t)group->size;
+    if (claim) slot_of(group, group->rank, group->steps)->claim = *claim;
+    advance(group->arrivals, 1, everyone);
+    if (!await_count(&call->waiter, group->arrivals, everyone, ANY_MEMBER)) return GAVE_UP;
+    if (claim) EACH_OTHER(member) {
+        if (memcmp(claim, &slot_of(group, member, group->steps)->claim, sizeof *claim))
+            return CLAIMS_DIFFER;
+    }
+    return DONE;
+}
+
+/* How much of `total` bytes lies in the `most` that begin at `at`. */
+static size_t overlap(size_t total, size_t at, size_t most) {
+    return at < total ? smaller(total - at, most) : 0;
+}
+
+/* Reduces this member's own bytes with what lies at `offset` in the others' slots. */
+static void fold_inboxes(const struct group *group, struct claim claim, char *out, char *copy,
+                         const char *own, size_t offset, size_t bytes) {
+    const char *parts[MOST_MEMBERS];
+    EACH_MEMBER(member) parts[member] = member == group->rank ? own : inbox(group, member) + offset;
+    fold((struct reduction){claim.type, claim.op}, out, copy, parts, group->size, bytes);
+}
+
+enum outcome barrier(struct call *call, struct claim claim) { return step(call, &claim); }
+
+enum outcome broadcast(struct call *call, struct claim claim, char *data) {
+    struct group *group = call->group;
+    for (size_t at = 0; at < claim.bytes; at += group->chunk) {
+        size_t length = overlap(claim.bytes, at, group->chunk);
+        if (group->rank == claim.root) memcpy(outbox(group), data + at, length);
+        STEP(call, at ? NULL : &claim);
+        if (group->rank != claim.root) memcpy(data + at, inbox(group, claim.root), length);
+    }
+    return DONE;
+}
+
+enum outcome gather(struct call *call, struct claim claim, char *out, const char *in) {
+    struct group *group = call->group;
+    for (size_t at = 0; at < claim.bytes; at += group->chunk) {
+        size_t length = overlap(claim.bytes, at, group->chunk);
+        if (group->rank != claim.root) memcpy(outbox(group), in + at, length);
+        STEP(call, at ? NULL : &claim);
+        if (out) EACH_MEMBER(member) {
+            const char *source = member == group->rank ? in + at : inbox(group, member);
+            memcpy(out + (size_t)member * claim.bytes + at, source, length);
+        }
+    }
+    return DONE;
+}
+
+/* Puts a piece of each other member's part of `in` into that member's share of the slot. */
+static void deal(const struct group *group, const char *in, size_t part, size_t at, size_t length) {
+    EACH_OTHER(member) {
+        memcpy(outbox(group) + (size_t)member * group->share, in + (size_t)member * part + at, length);
+    }
+}
+
+enum outcome scatter(struct call *call, struct claim claim, char *out, const char *in) {
+    struct group *group = call->group;
+    size_t rank = (size_t)group->rank;
+    for (size_t at = 0; at < claim.bytes; at += group->share) {
+        size_t length = overlap(claim.bytes, at, group->share);
+        if (in) deal(group, in, claim.bytes, at, length);
+        STEP(call, at ? NULL : &claim);
+        memcpy(out + at,
+               in ? in + rank * claim.bytes + at : inbox(group, claim.root) + rank * group->share,
+               length);
+    }
+    return DONE;
+}
+
+enum outcome reduce_scatter(struct call *call, struct claim claim, char *out, const char *in) {
+    struct group *group = call->group;
+    size_t rank = (size_t)group->rank;
+    for (size_t at = 0; at < claim.bytes; at += group->share) {
+        size_t length = overlap(claim.bytes, at, group->share);
+        deal(group, in, claim.bytes, at, length);
+        STEP(call, at ? NULL : &claim);
+        fold_inboxes(group, claim, out + at, NULL, in + rank * claim.bytes + at, rank * group->share,
+                     length);
+    }
+    return DONE;
+}
+
+static enum outcome reduce_everything(struct call *call, struct claim claim, char *data) {
+    struct group *group = call->group;
+    bool wanted = claim.root == EVERY_MEMBER || claim.root == group->rank;
+    for (size_t at = 0; at < claim.bytes; at += group->chunk) {
+        size_t length = overlap(claim.bytes, at, group->chunk);
+        if (group->rank != claim.root) memcpy(outbox(group), data + at, length);
+        STEP(call, at ? NULL : &claim);
+        if (wanted) fold_inboxes(group, claim, data + at, NULL, data + at, 0, length);
+    }
+    return DONE;
+}
+
+/* Each member reduces one share of each chunk. A step carries the operands of one chunk, and, in
+ * the place of the member's own, its result for the chunk before. */
+static enum outcome reduce_in_shares(struct call *call, struct claim claim, char *data) {
+    struct group *group = call->group;
+    size_t members = (size_t)group->size, total = claim.bytes;
+    size_t share = smaller(group->share, whole_lines((total + members - 1) / members));
+    size_t chunk = share * members, own = (size_t)group->rank * share;
+    bool wanted = claim.root == EVERY_MEMBER || claim.root == group->rank;
+    for (size_t at = 0; at < total + chunk; at += chunk) {
+        EACH_OTHER(member) {
+            size_t offset = (size_t)member * share, length = overlap(total, at + offset, share);
+            if (length) memcpy(outbox(group) + offset, data + at + offset, length);
+        }
+        STEP(call, at ? NULL : &claim);
+        if (at && wanted) EACH_OTHER(member) {
+            size_t offset = (size_t)member * share, from = at - chunk + offset;
+            size_t length = overlap(total, from, share);
+            if (length) memcpy(data + from, inbox(group, member) + offset, length);
+        }
+        size_t length = overlap(total, at + own, share);
+        if (length) {
+            char *operand = data + at + own;
+            fold_inboxes(group, claim, operand, outbox(group) + own, operand, own, length);
+        }
+    }
+    return DONE;
+}
+
+/* Between two members, nearly all the time goes on moving cache lines from core to core. So here a
+ * member writes each result over the other's operand, and that one writes its next operand over
+ * the result: every move of a line then carries data. */
+static enum outcome reduce_in_pair(struct call *call, struct claim claim, char *data) {
+    struct group *group = call->group;
+    size_t total = claim.bytes, half = group->share, chunk = 2 * half, at = 0;
+    size_t own = (size_t)group->rank * half, other = half - own;
+    for (; at < total + chunk; at += chunk) {
+        /* The slot holds the result for the chunk before last. */
+        size_t operand = overlap(total, at + other, half);
+        size_t result = at < 2 * chunk ? 0 : overlap(total, at - 2 * chunk + other, half);
+        if (result && operand == half) {
+            relay(data + at - 2 * chunk + other, outbox(group), data + at + other, half);
+        } else {
+            if (result) memcpy(data + at - 2 * chunk + other, outbox(group), result);
+            if (operand) memcpy(outbox(group), data + at + other, operand);
+        }
+        STEP(call, at ? NULL : &claim);
+        size_t length = overlap(total, at + own, half);
+        char *theirs = inbox(group, 1 - group->rank);
+        if (length) fold_inboxes(group, claim, data + at + own, theirs, data + at + own, 0, length);
+    }
+    size_t last = at - 2 * chunk + other;
+    if (last < total) memcpy(data + last, outbox(group), overlap(total, last, half));
+    return DONE;
+}
+
+enum outcome reduce(struct call *call, struct claim claim, char *data) {
+    const struct group *group = call->group;
+    if (group->size == 1) return DONE;
+    if (claim.bytes <= REDUCED_BY_ALL / (size_t)group->size)
+        return reduce_everything(call, claim, data);
+    bool long_pair = group->size == 2 && claim.bytes > 2 * group->chunk;
+    return (long_pair ? reduce_in_pair : reduce_in_shares)(call, claim, data);
+}
+
+/* The sizes that a member expects from each other, followed by those that it sends. */
+static uint64_t *sizes_in(const struct group *group, char *data) {
+    return (uint64_t *)(data + group->chunk);
+}
+
+/* Compares what all pairs say, so that every member comes to the same verdict. */
+static enum outcome find_longest(struct call *call, uint64_t *longest) {
+    const struct group *group = call->group;
+    EACH_MEMBER(sender) EACH_MEMBER(receiver) {
+        uint64_t sent = sizes_in(group, inbox(group, sender))[group->size + receiver];
+        uint64_t expected = sizes_in(group, inbox(group, receiver))[sender];
+        if (sent != expected) {
+            call->sender = sender, call->receiver = receiver;
+            call->sent = sent, call->expected = expected;
+            return SIZES_DIFFER;
+        }
+        if (sent > *longest) *longest = sent;
+    }
+    return DONE;
+}
+
+enum outcome all_to_all(struct call *call, char *out, const char *in, const uint64_t *out_bytes,
+                        const uint64_t *in_bytes) {
+    struct group *group = call->group;
+    const struct claim claim = {0, ALL_TO_ALL, EVERY_MEMBER, -1, -1};
+    size_t share = group->share, own = (size_t)group->rank * share, own_start = 0;
+    memcpy(sizes_in(group, outbox(group)), out_bytes, (size_t)group->size * sizeof *out_bytes);
+    memcpy(sizes_in(group, outbox(group)) + group->size, in_bytes,
+           (size_t)group->size * sizeof *in_bytes);
+    for (uint64_t at = 0, longest = 1; at < longest; at += share) {
+        size_t start = 0;
+        EACH_MEMBER(member) {
+            size_t length = overlap(in_bytes[member], at, share);
+            if (member == group->rank) own_start = start;
+            else if (length) memcpy(outbox(group) + (size_t)member * share, in + start + at, length);
+            start += in_bytes[member];
+        }
+        STEP(call, at ? NULL : &claim);
+        if (!at && find_longest(call, &longest) != DONE) return SIZES_DIFFER;
+        start = 0;
+        EACH_MEMBER(member) {
+            size_t length = overlap(out_bytes[member], at, share);
+            if (length)
+                memcpy(out + start + at,
+                       member == group->rank ? in + own_start + at : inbox(group, member) + own,
+                       length);
+            start += out_bytes[member];
+        }
+    }
+    return DONE;
+}

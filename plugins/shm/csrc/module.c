@@ -1,0 +1,217 @@
+/* The Python side of the C code. _native.pyi describes it. */
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+#include <string.h>
+
+#include "group.h"
+
+typedef struct {
+    PyObject_HEAD
+    struct group group;
+    Py_buffer memory;
+    PyObject *judge;
+    bool crowded;
+} Member;
+
+/* A call, with what it needs to take the GIL back while it waits. */
+struct python_call {
+    struct call call;
+    Member *member;
+    PyThreadState *thread;
+};
+
+static void raise_instance(PyObject *error) {
+    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+}
+
+static bool gives_up(struct waiter *waiter, int member, bool overdue, struct counter *counter,
+                     uint32_t target) {
+    struct python_call *self = (struct python_call *)waiter;
+    PyEval_RestoreThread(self->thread);
+    if (PyErr_CheckSignals() == 0) {
+        PyObject *error = PyObject_CallMethod(self->member->judge, "obstacle", "ii", member, overdue);
+        /* A member that did its part and then left, all since the last look, is no obstacle. */
+        if (error == Py_None || has_reached(counter, target)) Py_XDECREF(error);
+        else raise_instance(error);
+    }
+    bool failed = PyErr_Occurred() != NULL;
+    self->thread = PyEval_SaveThread();
+    return failed;
+}
+
+static struct python_call begin(Member *self, double timeout) {
+    struct call call = {.waiter = {timeout, 0, self->crowded, gives_up}, .group = &self->group};
+    return (struct python_call){call, self, PyEval_SaveThread()};
+}
+
+static PyObject *claims_of(const struct group *group) {
+    PyObject *claims = PyList_New(group->size);
+    for (int member = 0; claims && member < group->size; member++) {
+        struct claim claim = last_claim(group, member);
+        PyObject *row = Py_BuildValue("iKiii", claim.operation, (unsigned long long)claim.bytes,
+                                      claim.root, claim.type, claim.op);
+        if (!row || PyList_SetItem(claims, member, row) < 0) Py_CLEAR(claims);
+    }
+    return claims;
+}
+
+static PyObject *finish(struct python_call *self, enum outcome outcome) {
+    const struct call *call = &self->call;
+    PyObject *judge = self->member->judge;
+    PyEval_RestoreThread(self->thread);
+    if (outcome == DONE) Py_RETURN_NONE;
+    if (outcome == CLAIMS_DIFFER)
+        raise_instance(PyObject_CallMethod(judge, "different_calls", "(N)", claims_of(call->group)));
+    if (outcome == SIZES_DIFFER)
+        raise_instance(PyObject_CallMethod(judge, "different_sizes", "iiKK", call->sender,
+                                           call->receiver, (unsigned long long)call->sent,
+                                           (unsigned long long)call->expected));
+    return NULL;
+}
+
+static PyObject *refuse(const char *complaint) {
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, complaint);
+    return NULL;
+}
+
+/* Reads `integers` integers and then a timeout. PyArg_ParseTuple would double a small call's cost. */
+static bool read_arguments(PyObject *const *given, Py_ssize_t count, int integers, long *out,
+                           double *timeout) {
+    if (count != integers + 1) return refuse("wrong number of arguments");
+    for (int i = 0; i < integers; i++) out[i] = PyLong_AsLong(given[i]);
+    *timeout = PyFloat_AsDouble(given[integers]);
+    return !PyErr_Occurred();
+}
+
+static PyObject *member_collective(Member *self, PyObject *const *given, Py_ssize_t count) {
+    long values[6];
+    double timeout;
+    if (!read_arguments(given, count, 6, values, &timeout)) return NULL;
+    char *out = (char *)values[1], *in = (char *)values[2];
+    long reduction = values[5];
+    struct claim claim = {(uint64_t)values[3], (int32_t)values[0], (int32_t)values[4], -1, -1};
+    bool reduces = claim.operation == ALL_REDUCE || claim.operation == REDUCE ||
+                   claim.operation == REDUCE_SCATTER;
+    if (reduces) claim.type = (int32_t)(reduction / OP_COUNT), claim.op = reduction % OP_COUNT;
+    if (reduces && !is_valid((struct reduction){claim.type, claim.op}, claim.bytes))
+        return refuse("no such reduction");
+    if (claim.root < EVERY_MEMBER || claim.root >= self->group.size) return refuse("no such root");
+
+    struct python_call python = begin(self, timeout);
+    struct call *call = &python.call;
+    switch (claim.operation) {
+    case BROADCAST: return finish(&python, broadcast(call, claim, out));
+    case ALL_REDUCE:
+    case REDUCE: return finish(&python, reduce(call, claim, out));
+    case ALL_GATHER:
+    case GATHER: return finish(&python, gather(call, claim, out, in));
+    case REDUCE_SCATTER: return finish(&python, reduce_scatter(call, claim, out, in));
+    case SCATTER: return finish(&python, scatter(call, claim, out, in));
+    default: return finish(&python, barrier(call, claim));
+    }
+}
+
+static bool read_sizes(PyObject *list, int members, uint64_t itemsize, uint64_t *out) {
+    if (PyList_Size(list) != members) return refuse("there must be a count for each member");
+    for (int i = 0; i < members; i++) out[i] = itemsize * PyLong_AsSize_t(PyList_GetItem(list, i));
+    return !PyErr_Occurred();
+}
+
+static PyObject *member_all_to_all(Member *self, PyObject *arguments) {
+    long out, in, itemsize;
+    PyObject *out_counts, *in_counts;
+    double timeout;
+    uint64_t out_bytes[MOST_MEMBERS], in_bytes[MOST_MEMBERS];
+    if (!PyArg_ParseTuple(arguments, "llOOld", &out, &in, &out_counts, &in_counts, &itemsize, &timeout) ||
+        !read_sizes(out_counts, self->group.size, (uint64_t)itemsize, out_bytes) ||
+        !read_sizes(in_counts, self->group.size, (uint64_t)itemsize, in_bytes))
+        return NULL;
+    struct python_call python = begin(self, timeout);
+    return finish(&python, all_to_all(&python.call, (char *)out, (char *)in, out_bytes, in_bytes));
+}
+
+static PyObject *member_message(Member *self, PyObject *const *given, Py_ssize_t count) {
+    long values[4];
+    double timeout;
+    if (!read_arguments(given, count, 4, values, &timeout)) return NULL;
+    char *data = (char *)values[1];
+    size_t bytes = (size_t)values[2];
+    long peer = values[3];
+    if (peer < 0 || peer >= self->group.size || peer == self->group.rank)
+        return refuse("no such peer");
+    struct python_call python = begin(self, timeout);
+    return finish(&python, values[0] ? send_message(&python.call, data, bytes, (int)peer)
+                                     : receive_message(&python.call, data, bytes, (int)peer));
+}
+
+static PyObject *member_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    (void)keywords;
+    int rank, size, crowded;
+    PyObject *judge;
+    Member *self = (Member *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    if (PyArg_ParseTuple(arguments, "w*iipO", &self->memory, &rank, &size, &crowded, &judge)) {
+        if (0 <= rank && rank < size && size <= MOST_MEMBERS &&
+            (uintptr_t)self->memory.buf % _Alignof(struct counter) == 0 &&
+            (size_t)self->memory.len >= lay_out(NULL, rank, size).total_bytes) {
+            self->group = lay_out(self->memory.buf, rank, size);
+            self->crowded = crowded;
+            self->judge = Py_NewRef(judge);
+            return (PyObject *)self;
+        }
+    }
+    Py_DECREF(self);
+    return refuse("the memory does not fit such a group");
+}
+
+static void member_dealloc(Member *self) {
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    PyBuffer_Release(&self->memory);
+    Py_XDECREF(self->judge);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *bytes_needed(PyObject *module, PyObject *argument) {
+    (void)module;
+    long size = PyLong_AsLong(argument);
+    if (size < 1 || size > MOST_MEMBERS) return refuse("no such size of a group");
+    return PyLong_FromSize_t(lay_out(NULL, 0, (int)size).total_bytes);
+}
+
+static PyObject *use_loops(PyObject *module, PyObject *portable) {
+    (void)module;
+    return PyUnicode_FromString(choose_loops(portable == Py_True));
+}
+
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+
+static PyMethodDef member_methods[] = {
+    METHOD("collective", member_collective, METH_FASTCALL),
+    METHOD("all_to_all", member_all_to_all, METH_VARARGS),
+    METHOD("message", member_message, METH_FASTCALL),
+    {0},
+};
+static PyType_Slot member_slots[] = {
+    {Py_tp_new, member_new}, {Py_tp_dealloc, member_dealloc}, {Py_tp_methods, member_methods}, {0},
+};
+static PyType_Spec member_spec = {
+    "meshcore_shm._native.Member", sizeof(Member), 0, Py_TPFLAGS_DEFAULT, member_slots,
+};
+static PyMethodDef functions[] = {
+    METHOD("bytes_needed", bytes_needed, METH_O), METHOD("use_loops", use_loops, METH_O), {0},
+};
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "meshcore_shm._native", .m_size = -1, .m_methods = functions,
+};
+
+__attribute__((visibility("default"))) PyObject *PyInit__native(void) {
+    choose_loops(false);
+    PyObject *module = PyModule_Create(&definition), *type = PyType_FromSpec(&member_spec);
+    if (module && (PyModule_AddObjectRef(module, "Member", type) < 0 ||
+                   PyModule_AddIntConstant(module, "MOST_MEMBERS", MOST_MEMBERS) < 0))
+        Py_CLEAR(module);
+    Py_XDECREF(type);
+    return module;
+}

@@ -1,0 +1,34 @@
+"""The C extension. It trusts the addresses that it is given, and releases the GIL in every call."""
+
+from meshcore_shm._faults import Judge
+
+MOST_MEMBERS: int
+
+def bytes_needed(size: int, /) -> int:
+    """The shared memory of a group of `size`, whatever its tensors."""
+
+def use_loops(portable: bool, /) -> str:
+    """Switch this process to the portable reductions, or back to the best. Returns their name."""
+
+class Member:
+    """One member's view of zeroed `memory`, which stays mapped as long as this lives."""
+
+    def __new__(
+        cls, memory: memoryview, rank: int, size: int, crowded: bool, judge: Judge, /
+    ) -> Member: ...
+    def collective(
+        self, operation: int, out: int, t: int, nbytes: int, root: int, how: int, timeout: float, /
+    ) -> None:
+        """`nbytes` is one member's part. An absent address is 0, and an absent root is -1."""
+
+    def all_to_all(
+        self,
+        out: int,
+        t: int,
+        out_counts: list[int],
+        in_counts: list[int],
+        itemsize: int,
+        timeout: float,
+        /,
+    ) -> None: ...
+    def message(self, sends: bool, t: int, nbytes: int, peer: int, timeout: float, /) -> None: ...

@@ -1,0 +1,113 @@
+"""A group's shared memory: a file in /dev/shm that never has a name, so nothing can leave it there.
+
+The first member makes it, and the others open it through that member's /proc entry.
+"""
+
+import fcntl
+import json
+import mmap
+import os
+import shutil
+import struct
+from typing import Any
+
+from meshcore import GroupSpec
+
+_FOLDER = "/dev/shm"
+#: The first bytes hold a mark for each member that has closed the group.
+_MARKS = 4096
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class NotSharedError(Exception):
+    def __init__(self, reason: str, *, is_own: bool = True) -> None:
+        super().__init__(reason)
+        #: False if this member only heard of it.
+        self.is_own = is_own
+
+
+class Segment:
+    """A member holds a lock on one byte, which the kernel lets go however the process ends.
+
+    A forked child, such as a data loader's worker, does not inherit such a lock.
+    """
+
+    def __init__(self, file: Any, rank: int) -> None:
+        self._file = file
+        self._rank = rank
+        self._map = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.memory = memoryview(self._map)[_MARKS:]
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def leave(self) -> None:
+        self._map[self._rank] = 1
+
+    def has_left(self, member: int) -> bool:
+        return bool(self._map[member])
+
+    def has_died(self, member: int) -> bool:
+        # This kind of query also sees the locks of members that are threads of this process.
+        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, member, 1, 0)
+        kind, *_ = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, query))
+        return kind == fcntl.F_UNLCK and not self.has_left(member)
+
+
+def share(spec: GroupSpec, nbytes: int) -> Segment:
+    """Collective over the members."""
+    if spec.rank == 0:
+        return _offer(spec, _MARKS + nbytes)
+    spec.store.wait(["segment"], spec.timeout)
+    offer = json.loads(spec.store.get("segment"))
+    if "refusal" in offer:
+        raise NotSharedError(offer["refusal"], is_own=False)
+    try:
+        if offer["bytes"] != _MARKS + nbytes:
+            raise NotSharedError("the members have different versions of torch-meshcore-shm")
+        # In another container the same path can lead to some other process's file.
+        if _identity(os.stat(offer["path"])) != offer["identity"]:
+            raise FileNotFoundError
+        return Segment(open(offer["path"], "r+b", buffering=0), spec.rank)
+    except OSError as error:
+        raise NotSharedError(
+            f"rank {spec.ranks[spec.rank]} cannot open the memory of rank {spec.ranks[0]} "
+            f"({type(error).__name__}). Run them as one user, in one container"
+        ) from None
+
+
+def _offer(spec: GroupSpec, nbytes: int) -> Segment:
+    try:
+        file = open(os.open(_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600), "r+b", buffering=0)  # noqa: SIM115
+        try:
+            # With every page taken now, a full /dev/shm is an error here, and no SIGBUS later.
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+            segment = Segment(file, 0)
+        except OSError:
+            file.close()
+            raise
+    except OSError as error:
+        refusal = _explain_shortage(error, nbytes)
+        _publish(spec, {"refusal": refusal})
+        raise NotSharedError(refusal) from None
+    path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    _publish(spec, {"path": path, "identity": _identity(os.fstat(file.fileno())), "bytes": nbytes})
+    return segment
+
+
+def _publish(spec: GroupSpec, offer: dict[str, object]) -> None:
+    if spec.size > 1:
+        spec.store.set("segment", json.dumps(offer))
+
+
+def _identity(status: os.stat_result) -> list[int]:
+    return [status.st_dev, status.st_ino]
+
+
+def _explain_shortage(error: OSError, nbytes: int) -> str:
+    free = shutil.disk_usage(_FOLDER).free if os.path.isdir(_FOLDER) else 0
+    return (
+        f"it needs {nbytes / 2**20:.1f} MiB in {_FOLDER}, which has {free / 2**20:.1f} MiB free "
+        f"({error.strerror}). Make that larger, as with docker run --shm-size"
+    )
