@@ -22,7 +22,7 @@ def compare(size: int) -> None:
     gate = threading.Barrier(size, action=lambda: marks.append(time.perf_counter()))
 
     def client(rank: int, store: Any) -> None:
-        meeting = Meeting(None, "", rank, range(size), "making a mesh", TIMEOUT)
+        meeting = Meeting(None, "", introduction(rank), range(size), "making a mesh", TIMEOUT)
         entry = {**introduction(rank), "same": {"mesh": "(dp=8, tp=8)"}, "offer": None}
         for turn in range(3):
             gate.wait()

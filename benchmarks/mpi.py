@@ -19,7 +19,7 @@ def compare(comm: meshcore.Communicator, nbytes: int) -> None:
         "ours": lambda: comm.all_reduce(t),
         "bare": lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array),
     }
-    found = medians(contenders, 21, max(2**25 // max(nbytes, 2**16), 1))
+    found = medians(contenders, 41, max(2**25 // max(nbytes, 2**16), 1))
     if comm.rank == 0:
         ratio = found["ours"] / found["bare"]
         print(f"{nbytes // 1024:7} KiB: {1e6 * found['ours']:.0f} us, {ratio:.2f}x bare mpi4py")

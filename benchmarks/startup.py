@@ -24,7 +24,8 @@ def start(library: str, go: float, folder: Path) -> None:
     meshcore.list_backends()  # Imports are left out on both sides.
     # Rank 0 leads a little: a rank that finds no store yet would measure torch's retry delay.
     time.sleep(max(go - time.monotonic() + 0.02 * (os.environ["RANK"] != "0"), 0))
-    make: Any = torch_mesh if library == "torch" else meshcore.init_device_mesh
+    make: Any = partial(meshcore.init_device_mesh, backend="gloo")
+    make = torch_mesh if library == "torch" else make
     private = "_" * (library == "torch")
     world = make("cpu", (8,), mesh_dim_names=("world",))
     views = [getattr(world, f"{private}unflatten")(0, *view) for view in VIEWS]
@@ -53,7 +54,7 @@ def measure(library: str) -> list[float]:
 
 if __name__ == "__main__":
     measure("meshcore")  # Starts the fork server.
-    runs = [{library: measure(library) for library in ("torch", "meshcore")} for _ in range(5)]
+    runs = [{library: measure(library) for library in ("torch", "meshcore")} for _ in range(9)]
     for library in runs[0]:
         columns = zip(*(run[library] for run in runs), strict=True)
         took, groups, threads, sockets = map(statistics.median, columns)

@@ -71,6 +71,16 @@ def sample(text: Tensor, step: int) -> Tensor:
     return text[starts + torch.arange(CONTEXT + 1)].long()
 
 
+def parallel_model(dp: meshcore.DeviceMesh, tp: meshcore.DeviceMesh) -> nn.Module:
+    torch.manual_seed(0)
+    model = Transformer().to(dp.device)
+    for block in model.blocks:
+        parallelize_module(block, tp.to_torch(), TP_PLAN)
+        fully_shard(block, mesh=dp.to_torch())
+    fully_shard(model, mesh=dp.to_torch())
+    return model
+
+
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     # foreach=False, since the weights that TP splits and those it does not lie on different meshes.
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
@@ -94,12 +104,7 @@ def main() -> None:
     if reporting:
         print(f"{mesh} on {dp.backend}, ranks {mesh.mesh.tolist()}")
 
-    torch.manual_seed(0)
-    model = Transformer().to(mesh.device)
-    for block in model.blocks:
-        parallelize_module(block, mesh["tp"].to_torch(), TP_PLAN)
-        fully_shard(block, mesh=mesh["dp"].to_torch())
-    fully_shard(model, mesh=mesh["dp"].to_torch())
+    model = parallel_model(mesh["dp"], mesh["tp"])
     optimizer = make_optimizer(model)
 
     for step in range(options.steps):

@@ -4,22 +4,27 @@ They are daemons, unlike those of `concurrent.futures`, whose exit hook would wa
 """
 
 import contextlib
+import os
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_NAME_PREFIX = "meshcore-"
+NAME_PREFIX = "meshcore-"
 # Python runs signal handlers only between waits, if the kernel gave the signal to another thread.
 WAIT_SLICE = 0.25
+# Start-up has dozens of short jobs in a row, and starting a thread costs more than most of them.
+_IDLE_LIFE = 0.1
+
+_idle: "list[queue.SimpleQueue[Any]]" = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _settle(future: "Future[T]", job: Callable[[], T]) -> None:
+def settle(future: "Future[T]", job: Callable[[], T]) -> None:
     try:
         future.set_result(job())
     except BaseException as error:
@@ -27,12 +32,30 @@ def _settle(future: "Future[T]", job: Callable[[], T]) -> None:
 
 
 def run_aside(name: str, job: Callable[[], T]) -> "Future[T]":
-    """Start `job` on a thread of its own."""
+    """Start `job` at once, on a thread that does nothing else meanwhile."""
     future: Future[T] = Future()
-    threading.Thread(
-        target=_settle, args=(future, job), name=_NAME_PREFIX + name, daemon=True
-    ).start()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_work, args=[inbox], name=NAME_PREFIX + name, daemon=True).start()
+    inbox.put((name, future, job))
     return future
+
+
+def _work(inbox: "queue.SimpleQueue[Any]") -> None:
+    while True:
+        try:
+            item = inbox.get(timeout=_IDLE_LIFE)
+        except queue.Empty:
+            with contextlib.suppress(ValueError):  # Then a job is on its way.
+                _idle.remove(inbox)
+                return
+            continue
+        threading.current_thread().name = NAME_PREFIX + item[0]
+        settle(*item[1:])
+        del item
+        _idle.append(inbox)
 
 
 def finishes(future: "Future[Any]", seconds: float) -> bool:
@@ -44,66 +67,9 @@ def finishes(future: "Future[Any]", seconds: float) -> bool:
     return future.done()
 
 
-class Lane:
-    """Runs jobs one at a time, in the order given, on a thread that starts with the first job."""
-
-    def __init__(self, name: str) -> None:
-        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=_NAME_PREFIX + name, daemon=True)
-        self._lock = threading.Lock()
-        self._turn = threading.Lock()
-        self.unfinished = 0
-
-    def submit(self, job: Callable[[], T]) -> "Future[T]":
-        future: Future[T] = Future()
-        with self._lock:
-            if self._thread.ident is None:
-                self._thread.start()
-            self.unfinished += 1
-            self._jobs.append((future, job))
-        self._calls.put(True)
-        return future
-
-    def hasten(self, future: "Future[Any]") -> None:
-        """Run the jobs up to this one on the calling thread, unless the lane's own has begun.
-
-        That saves two switches of thread when a call is awaited as soon as it is made.
-        """
-        while not future.done() and self._turn.acquire(blocking=False):
-            try:
-                ran = self._run_next()
-            finally:
-                self._turn.release()
-            if ran is None:
-                return
-            ran.result()  # Ctrl-C is for the caller, whichever job it cut short.
-
-    def stop(self) -> None:
-        """End the thread once the jobs given so far are done."""
-        self._calls.put(False)
-
-    def _serve(self) -> None:
-        while self._calls.get():
-            if self._jobs:
-                with self._turn:
-                    self._run_next()
-
-    def _run_next(self) -> "Future[Any] | None":
-        if not self._jobs:
-            return None
-        future, job = self._jobs.popleft()
-        try:
-            _settle(future, job)
-        finally:
-            with self._lock:
-                self.unfinished -= 1
-        return future
-
-
 def await_stragglers(seconds: float) -> None:
     """Let our threads end. One that leaves C++ while Python finalises aborts the process."""
     deadline = time.monotonic() + seconds
     for thread in threading.enumerate():
-        if thread.name.startswith(_NAME_PREFIX):
+        if thread.name.startswith(NAME_PREFIX):
             thread.join(max(deadline - time.monotonic(), 0))

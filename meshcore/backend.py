@@ -218,10 +218,6 @@ class Transport(ABC):
     to each peer, and one receive from each peer.
     """
 
-    #: Whether it reads only `data_ptr()`, `nbytes` and `dtype`. Its collectives may then get
-    #: contiguous tensors of any shape, that may require grad, which saves microseconds.
-    uses_pointers: bool = False
-
     @abstractmethod
     def send(self, t: Tensor, dst: int, timeout: float) -> None:
         """Send a `torch.uint8` tensor. It may block until `dst` receives."""
@@ -241,6 +237,21 @@ class Transport(ABC):
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         """Whether an overridden collective takes this dtype and reduction (None if it moves)."""
         return True
+
+    def by_address(
+        self, operation: str, dtype: torch.dtype, op: str | None
+    ) -> Callable[[int, int, int, float], None] | None:
+        """A form of an overridden collective on raw memory, which saves some microseconds.
+
+        It is asked for once, and then serves blocking calls on contiguous tensors:
+
+            all_reduce: f(address, 0, nbytes, timeout)
+            broadcast:  f(address, src, nbytes, timeout)
+            all_gather: f(address of out, address of t, nbytes of t, timeout)
+
+        One member may use it where another uses the method, so the two must meet.
+        """
+        return None
 
     def barrier(self, timeout: float) -> None:
         raise NotImplementedError

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 
-from meshcore._comm.connection import Connection, Job, Performer
+from meshcore._comm.connection import Connection, Job
 from meshcore._comm.ledger import Call, Ledger
 from meshcore._wording import name_error
 from meshcore.errors import ClosedError, CommError, CommTimeoutError, MeshcoreError, MismatchError
@@ -91,20 +91,6 @@ class Channel:
         pending = self._start(call, job, async_op)
         return Work(self, (call, pending)) if async_op else None
 
-    def directly(self, operation: str, perform: Performer, first: Any, second: Any) -> bool:
-        """A blocking collective whose arguments are fit for the backend as they are."""
-        if self.ending is not None:
-            self.refuse()
-        ledger = self.ledger
-        ledger.collectives += 1
-        ledger.waiting = call = (operation, ledger.collectives, None, None)
-        try:
-            perform(call, first, second)
-        except BaseException as error:
-            self._break(call, error)
-        ledger.waiting = None
-        return True
-
     def message(
         self, operation: str, job: Job, dst: int | None, src: int | None, async_op: bool
     ) -> tuple[Call, Any]:
@@ -134,7 +120,7 @@ class Channel:
                 self.connection.wait(call, pending)
                 pending = None
         except BaseException as error:
-            self._break(call, error)
+            self.fail(call, error)
         self.ledger.waiting = None
         return pending
 
@@ -145,14 +131,14 @@ class Channel:
         try:
             self.connection.wait(call, pending)
         except BaseException as error:
-            self._break(call, error)
+            self.fail(call, error)
         self.ledger.waiting = None
 
     def refuse(self) -> NoReturn:
         assert self.ending is not None
         raise copy.copy(self.ending)
 
-    def _break(self, call: Call, cause: BaseException) -> NoReturn:
+    def fail(self, call: Call, cause: BaseException) -> NoReturn:
         if self.ending is not None:
             if isinstance(cause, (*_BROKEN, *_DIAGNOSED)):
                 raise copy.copy(self.ending) from cause

@@ -2,32 +2,31 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from datetime import timedelta
 from typing import Any
 
 import torch
 
-from meshcore._comm.ledger import Call
+from meshcore._comm.ledger import Call, Ledger
 from meshcore._comm.staging import Staging
 from meshcore.backend import Backend, GroupSpec
 
 #: Stages a call's tensors, issues at most one operation, and returns what `issue` returned.
 Job = Callable[[Staging], Any]
-#: Issues a call with its two arguments, which need no staging, and waits for it.
-Performer = Callable[[Call, Any, Any], None]
+#: What `Transport.by_address` returns. On a native backend, tensors stand for the addresses.
+Direct = Callable[[Any, Any, int, float], None]
 
 
 class Connection(ABC):
-    #: Whether all_reduce and broadcast take contiguous tensors that are not flat.
-    takes_any_shape = False
-    #: As `Transport.uses_pointers`.
-    uses_pointers = False
+    uses_addresses = False
 
     def __init__(self, backend: Backend, spec: GroupSpec) -> None:
         self.backend = backend
         self.spec = spec
-        self.timeout = spec.timeout
+        self.timeout, self.seconds = spec.timeout, spec.timeout.total_seconds()
+        #: While this is not empty, a collective has to queue behind earlier ones.
+        self.backlog: Sized = ()
         #: Operations that take CPU tensors only.
         self.cpu_only: frozenset[str] = frozenset()
 
@@ -51,17 +50,14 @@ class Connection(ABC):
     def wait(self, call: Call, pending: Any) -> None:
         """Complete a call. Raises `TimeoutError`, another `OSError`, or `RuntimeError`."""
 
-    def performer(self, operation: str, dtype: torch.dtype, op: str | None) -> Performer:
-        """The quickest way to make one kind of call, which `supports` allows."""
-        return self._perform
-
-    def _perform(self, call: Call, *arguments: Any) -> None:
-        pending = self.start(call, lambda staging: self.issue(call[0], *arguments), False)
-        if pending is not None:
-            self.wait(call, pending)
+    def direct(
+        self, operation: str, dtype: torch.dtype, op: str | None, ledger: Ledger
+    ) -> Direct | None:
+        """A quicker way than `start` to make one kind of blocking call, if there is one."""
+        return None
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.timeout = timeout
+        self.timeout, self.seconds = timeout, timeout.total_seconds()
 
     def operations_issued(self) -> int | None:
         """A count that includes the operations that torch issued directly, if there is one."""

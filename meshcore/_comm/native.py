@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from meshcore._comm.connection import Connection, Job, Performer
-from meshcore._comm.ledger import Call
+from meshcore._comm.connection import Connection, Direct, Job
+from meshcore._comm.ledger import Call, Ledger
 from meshcore._comm.staging import Staging
-from meshcore._threads import WAIT_SLICE, Lane, finishes
+from meshcore._lane import Lane
+from meshcore._threads import WAIT_SLICE, finishes
 from meshcore._torch import native_group
 from meshcore._wording import name_error
 from meshcore.backend import GroupSpec, NativeBackend
@@ -46,7 +47,6 @@ class NativeConnection(Connection):
     """A backend whose `Work.wait()` blocks the host. A group that is not `owned` is the user's."""
 
     backend: NativeBackend
-    takes_any_shape = True
 
     def __init__(
         self, backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
@@ -73,14 +73,14 @@ class NativeConnection(Connection):
         staging = Staging()
         return job(staging), staging, time.monotonic()
 
-    def performer(self, operation: str, dtype: torch.dtype, op: str | None) -> Performer:
-        pollable = operation in self.backend.pollable_operations
-        # Monitors of streams, and hooks that a user may have added, sit on the group.
-        if self.backend.stream_ordered or not (pollable and self._owned):
-            return self._perform
-        issue, clock = native_group.without_dispatch(self.native, operation), time.monotonic
+    def direct(
+        self, operation: str, dtype: torch.dtype, op: str | None, ledger: Ledger
+    ) -> Direct | None:
+        if operation not in self.backend.pollable_operations:
+            return None
+        issue, clock = self._issuer(operation, op), time.monotonic
 
-        def perform(call: Call, first: Any, second: Any) -> None:
+        def direct(first: Any, second: Any, nbytes: int, timeout: float) -> None:
             issued = clock()
             work = issue(first, second)
             try:
@@ -88,9 +88,14 @@ class NativeConnection(Connection):
                     return
             except RuntimeError:
                 pass
-            self.wait(call, (work, None, issued))
+            self.wait((operation, 0, None, None), (work, None, issued))
 
-        return perform
+        return direct
+
+    def _issuer(self, operation: str, op: str | None) -> Callable[[Any, Any], Any]:
+        # Hooks that the user, or a stream's monitors, have added sit on the group.
+        hooked = self.backend.stream_ordered or not self._owned
+        return native_group.issuer(self.group if hooked else self.native, operation, op)
 
     def wait(self, call: Call, pending: Any) -> None:
         work, staging, issued = pending
@@ -166,6 +171,15 @@ class StreamConnection(NativeConnection):
         self._marks: deque[tuple[float, Call, Callable[[], bool]]] = deque()
         self._pruning = threading.Lock()
 
+    def direct(self, operation: str, dtype: torch.dtype, op: str | None, ledger: Ledger) -> Direct:
+        issue = self._issuer(operation, op)
+
+        def direct(first: Any, second: Any, nbytes: int, timeout: float) -> None:
+            assert ledger.waiting
+            self.wait(ledger.waiting, (issue(first, second), None, time.monotonic()))
+
+        return direct
+
     def issue(self, operation: str, *arguments: Any) -> Any:
         if operation == "barrier":
             # c10d's own barrier blocks the host where neither Ctrl-C nor our timeout reaches.
@@ -182,7 +196,8 @@ class StreamConnection(NativeConnection):
                 self._marks.append((issued, call, finished))
                 if call[0] == "barrier":
                     self._block_until(finished, issued)
-        staging.finish()
+        if staging:
+            staging.finish()
 
     def _block_until(self, finished: Callable[[], bool], issued: float) -> None:
         while not finished():

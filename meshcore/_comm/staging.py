@@ -12,8 +12,7 @@ def _is_dense(t: Tensor) -> bool:
     return t.is_contiguous() and not t.is_conj() and not t.is_neg()
 
 
-def flattened(t: Tensor) -> Tensor:
-    """A contiguous tensor's own memory, in one dimension."""
+def _flat(t: Tensor) -> Tensor:
     if t.requires_grad:
         t = t.detach()
     # view(-1) would keep the stride of a single element, which view(dtype) then refuses.
@@ -45,7 +44,7 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
 
     def read(self, t: Tensor) -> Tensor:
         """A buffer with the values of `t`, which must not be written to."""
-        return flattened(t if _is_dense(t) else _copy(t))
+        return _flat(t if _is_dense(t) else _copy(t))
 
     def pair(self, out: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """Buffers to write `out` and to read `t` that do not overlap."""
@@ -54,11 +53,11 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
 
     def write(self, t: Tensor) -> Tensor:
         """A buffer whose contents end up in `t`."""
-        return flattened(t) if _is_dense(t) else self._delivered_to(t, t.new_empty(t.numel()))
+        return _flat(t) if _is_dense(t) else self._delivered_to(t, t.new_empty(t.numel()))
 
     def update(self, t: Tensor) -> Tensor:
         """A buffer with the values of `t`, whose contents end up in `t`."""
-        return flattened(t) if _is_dense(t) else self._delivered_to(t, self.read(t))
+        return _flat(t) if _is_dense(t) else self._delivered_to(t, self.read(t))
 
     def later(self, buffer: Tensor, deliver: Callable[[Tensor], object]) -> Tensor:
         self.append((buffer, deliver))

@@ -1,22 +1,23 @@
 """Connections over a `Transport`, whose blocking calls become ordered asynchronous ones."""
 
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import timedelta
 from functools import cache
 from typing import Any
 
 import torch
 
 from meshcore._comm.algorithms import Derived
-from meshcore._comm.connection import Connection, Job, Performer
+from meshcore._comm.connection import Connection, Direct, Job
 from meshcore._comm.framing import MESSAGE, Framing
-from meshcore._comm.ledger import Call
+from meshcore._comm.ledger import Call, Ledger
 from meshcore._comm.reductions import ARITHMETIC
 from meshcore._comm.staging import Staging
-from meshcore._threads import WAIT_SLICE, Lane, finishes
+from meshcore._lane import Lane
+from meshcore._threads import WAIT_SLICE, finishes
 from meshcore.backend import Backend, GroupSpec, Transport
 
 # With these, `lowering` can do the rest, and collectives never need the pairs' message streams.
@@ -30,15 +31,16 @@ _SELF_SUFFICIENT = (
 
 
 class TransportConnection(Connection):
+    uses_addresses = True
+
     def __init__(self, backend: Backend, spec: GroupSpec, transport: Transport) -> None:
         super().__init__(backend, spec)
         self._transport = transport
         self._is_native = cache(self.is_native)
         whole = all(self.is_native(*needed) for needed in _SELF_SUFFICIENT)
         self._framing = None if whole else Framing(transport, spec.size)
-        self.uses_pointers = whole and transport.uses_pointers
-        self._seconds = spec.timeout.total_seconds()
         self._collectives = Lane("collectives")
+        self.backlog = self._collectives.unfinished
         # A lane for each direction of each pair, so that no message waits behind another pair's.
         self._sends: dict[int, Lane] = defaultdict(lambda: Lane("send"))
         self._receives: dict[int, Lane] = defaultdict(lambda: Lane("recv"))
@@ -64,7 +66,7 @@ class TransportConnection(Connection):
         return dtype is torch.uint8 if op is None else dtype in ARITHMETIC and op != "avg"
 
     def issue(self, operation: str, *arguments: Any) -> None:
-        seconds = self._seconds
+        seconds = self.seconds
         if self._framing is None:
             getattr(self._transport, operation)(*arguments, seconds)
             return
@@ -90,28 +92,16 @@ class TransportConnection(Connection):
         _run(job)
         return None
 
-    def performer(self, operation: str, dtype: torch.dtype, op: str | None) -> Performer:
-        if not self.is_native(operation, dtype, op):
-            return self._perform
-        own, lane = getattr(self._transport, operation), self._collectives
-
-        def perform(call: Call, first: Any, second: Any) -> None:
-            if lane.unfinished or self._failure:
-                self._perform(call, first, second)
-            else:
-                own(first, second, self._seconds)
-
-        return perform
+    def direct(
+        self, operation: str, dtype: torch.dtype, op: str | None, ledger: Ledger
+    ) -> Direct | None:
+        return self._transport.by_address(operation, dtype, op)
 
     def wait(self, call: Call, pending: "Future[None]") -> None:
         self._lane_of(call).hasten(pending)
         while not finishes(pending, WAIT_SLICE):
             pass
         pending.result()
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        super().set_timeout(timeout)
-        self._seconds = timeout.total_seconds()
 
     def _lane_of(self, call: Call) -> Lane:
         _, _, dst, src = call
@@ -130,10 +120,12 @@ class TransportConnection(Connection):
             if self.spec.device.index is not None:
                 self.backend.bind_device(self.spec.device)
             try:
-                with torch.inference_mode(inference):
+                alike = inference == torch.is_inference_mode_enabled()
+                with contextlib.nullcontext() if alike else torch.inference_mode(inference):
                     _run(job)
             except BaseException as error:
                 self._failure = self._failure or error
+                self.backlog = [error]
                 raise
             self._drain_stream()
 

@@ -194,10 +194,13 @@ def unflatten(
         described = f"{Layout(shape, new_names)._describe()} over {describe_ranks(members)}"
         claims = {"mesh": described, **family.claims(choices, new_names)}
         timeout = max(choice.timeout for choice in choices)
-        with world._meet(members, "unflattening a dimension", timeout, claims) as meeting:
-            for i, (name, axis, choice) in enumerate(zip(new_names, axes, choices, strict=True)):
-                request = family.request(members_along(family, axis) or (), choice, name)
-                groups[i] = world._groups.open(meeting, f"dim{i}", request)
+        requests = [
+            family.request(members_along(family, axis) or (), choice, name)
+            for name, axis, choice in zip(new_names, axes, choices, strict=True)
+        ]
+        purpose, all_open = "unflattening a dimension", all(map(world._groups.has, requests))
+        with world._meet(members, purpose, timeout, claims, only_finds=all_open) as meeting:
+            groups = [world._groups.open(meeting, f"dim{i}", r) for i, r in enumerate(requests)]
     family.on_demand |= {g: (axis, g) for axis, g in zip(axes, groups, strict=True) if g}
     pieces = (
         Dimension(name, axis, choice, group, (name,))

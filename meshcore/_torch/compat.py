@@ -42,6 +42,7 @@ def has_distributed() -> bool:
     return torch.distributed.is_available()
 
 
+@functools.cache
 def c10d() -> Any:
     """torch's `distributed_c10d` module."""
     if not has_distributed():
@@ -78,8 +79,13 @@ def read_reduce_op(op: Any) -> tuple[str, Any] | None:
         return None
     reduce_op = c10d().ReduceOp
     if type(op) is reduce_op.RedOpType:
-        return op.name, None
+        return _name_of(op), None
     if type(op) is reduce_op:
-        kind, factor = op.__getstate__()
-        return kind.name, factor
+        name = _name_of(op.op)
+        return name, op.__getstate__()[1] if name == "premul_sum" else None
     return None
+
+
+@functools.cache
+def _name_of(kind: Any) -> str:
+    return str(kind.name).lower().replace("product", "prod")

@@ -12,16 +12,19 @@ from pathlib import Path
 
 import torch
 
-from meshcore._threads import run_aside
+from meshcore._lane import Lane
 
 _ERRORS_ONLY = 2
 
 
 @functools.cache
 def stop_name_lookups() -> None:
+    spoilt = Lane("dial")  # Its thread can look up no name afterwards, and so is not reused.
+    failing = spoilt.submit(_fail_one_lookup)
+    spoilt.stop()
     # These names exist only with glibc and in torch's usual builds. Elsewhere, lookups go on.
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        run_aside("dial", _fail_one_lookup).result()
+        failing.result()
 
 
 def _fail_one_lookup() -> None:

@@ -81,16 +81,18 @@ def _make_options(kind: str, op: str | None = None, root: int | None = None) -> 
 
 
 @uses_private_names
-def without_dispatch(native: Any, operation: str) -> Callable[[Tensor, Any], Any]:
-    """One of `GroupCalls`' methods on the backend itself, which saves torch's dispatcher's time."""
+def issuer(target: Any, operation: str, op: str | None) -> Callable[[Tensor, Any], Any]:
+    """all_reduce, broadcast or all_gather on a group, or, with no dispatcher, on its backend."""
     if operation == "all_gather":
-        return getattr(native, "all_gather_single", None) or native._allgather_base  # type: ignore[no-any-return]
+        return getattr(target, "all_gather_single", None) or target._allgather_base  # type: ignore[no-any-return]
     if operation == "broadcast":
-        issue = native.broadcast
-        options = cache(partial(_make_options, "BroadcastOptions", None))
-    else:
-        issue, options = native.allreduce, cache(partial(_make_options, "AllreduceOptions"))
-    return lambda t, root_or_op: issue([t], options(root_or_op))
+        broadcast, rooted = (
+            target.broadcast,
+            cache(partial(_make_options, "BroadcastOptions", None)),
+        )
+        return lambda t, src: broadcast([t], rooted(src))
+    all_reduce, options = target.allreduce, _make_options("AllreduceOptions", op)
+    return lambda t, _: all_reduce([t], options)
 
 
 class GroupCalls:

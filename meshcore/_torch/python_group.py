@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from meshcore._threads import run_aside
-from meshcore._torch.compat import RELEASE, c10d, uses_private_names
+from meshcore._torch.compat import RELEASE, c10d, read_reduce_op, uses_private_names
 from meshcore._torch.native_group import assemble
 from meshcore.backend import GroupSpec
 from meshcore.errors import UnsupportedError
@@ -66,7 +66,10 @@ def _in_background(options: Any) -> bool:
 
 
 def _reduction(options: Any) -> Any:
-    return getattr(options, "reduceOp", "sum" if options is None else options)
+    """A name where one will do, since `comm()` is quickest with that."""
+    op = getattr(options, "reduceOp", "sum" if options is None else options)
+    name, factor = read_reduce_op(op) or (op, None)
+    return name if factor is None else op
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

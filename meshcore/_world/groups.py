@@ -1,5 +1,6 @@
 """`Groups`: chooses each group's backend, connects it, and hands equal requests the same one."""
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable
@@ -100,15 +101,23 @@ class Groups:
 
     def find(self, request: Request) -> Group | None:
         """An open group that serves `request`. This does not communicate."""
+        if group := self._serving(request):
+            group.channel.ledger.add_label(request.label)
+        return group
+
+    def has(self, request: Request) -> bool:
+        """Whether `find` would. A backend that is unusable here is for the meeting to report."""
+        with contextlib.suppress(BackendUnavailableError):
+            return self._serving(request) is not None
+        return False
+
+    def _serving(self, request: Request) -> Group | None:
         if request.choice.name is None and not self._simulated:
             backend = self._chosen.get(self._question(request))
         else:
             backend = self.candidates(request.choice, request.device.type)[0]
         group = backend and self._shared.get(self._key(request, backend))
-        if not group or group.channel.ending:
-            return None
-        group.channel.ledger.add_label(request.label)
-        return group
+        return group if group and not group.channel.ending else None
 
     def spanning(self, backend: Backend, size: int) -> Group | None:
         """A sound group of `backend` over all `size` ranks in order, the same one on each."""

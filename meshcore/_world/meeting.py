@@ -11,7 +11,7 @@ from meshcore._threads import finishes, run_aside
 from meshcore._wording import name_error, name_ranks
 from meshcore._world import blame, verdicts
 from meshcore._world.activity import pack
-from meshcore._world.identity import digest, introduction
+from meshcore._world.identity import digest
 from meshcore._world.line import as_line, read_lines
 from meshcore._world.presence import Presence
 from meshcore._world.verdicts import Entry
@@ -39,7 +39,7 @@ class Meeting:
         self,
         presence: Presence | None,
         key: str,
-        rank: int,
+        introduction: Entry,
         members: Sequence[int],
         purpose: str,
         timeout: timedelta,
@@ -49,7 +49,7 @@ class Meeting:
         #: Undo steps, which run if the meeting fails.
         self.rollback = contextlib.ExitStack()
         self._presence = presence if len(members) > 1 else None
-        self._introduction = introduction(rank)
+        self._introduction = introduction
         self._members = members
         self._seconds = timeout.total_seconds()
         self._waiting: tuple[str, Sequence[int], str | None] | None = None
@@ -153,8 +153,8 @@ class Meeting:
         self._ticket = store.add(f"{key}/count", 1)
         if self._ticket < count:
             store.wait([f"{key}/verdict"], timedelta(seconds=self._seconds + _STORE_MARGIN))
-            return bytes(store.get(f"{key}/verdict"))
-        entries = sorted(read_lines(store.get(f"{key}/roll")), key=lambda found: found["rank"])
+            return _read(store, f"{key}/verdict")
+        entries = sorted(read_lines(_read(store, f"{key}/roll")), key=lambda found: found["rank"])
         try:
             if mismatch := verdicts.disagreement(entries, f", in {self.purpose}"):
                 raise mismatch
@@ -189,9 +189,8 @@ class Meeting:
 
     def _raise_if_abandoned(self, what: str, patience: float, outcome: "Future[Any]") -> None:
         assert self._presence
-        last = f"{self._step_key(_LAST_STEP)}/verdict"
         left, verdict = self._presence.line.ask(
-            lambda store: (store.get("left"), store.check([last]) and store.get(last)), patience
+            lambda store: (store.get("left"), self._last_verdict(store)), patience
         )
         if verdict:
             verdicts.value_of(verdict)
@@ -238,9 +237,12 @@ class Meeting:
 
     def _earlier_failure(self) -> MeshcoreError | None:
         assert self._presence
-        last = f"{self._step_key(_LAST_STEP)}/verdict"
-        verdict = self._presence.line.ask(lambda store: store.check([last]) and store.get(last))
+        verdict = self._presence.line.ask(self._last_verdict)
         return verdicts.error_in(verdict) if verdict else None
+
+    def _last_verdict(self, store: Any) -> bytes | None:
+        key = f"{self._step_key(_LAST_STEP)}/verdict"
+        return store.get(key) if store.check([key]) else None
 
     def _who(self) -> str:
         return verdicts.name_with_hosts([self._introduction])
@@ -263,3 +265,8 @@ class Meeting:
             )
         except CommError:
             return None
+
+
+def _read(store: Any, key: str) -> bytes:
+    """The value of a key that exists, in one round trip. `get` waits first, and so takes two."""
+    return bytes(store.compare_set(key, "never the value", ""))

@@ -13,7 +13,7 @@ from meshcore._threads import run_aside
 from meshcore._torch import stores
 from meshcore._wording import name_error
 from meshcore._world import activity, blame
-from meshcore._world.identity import digest
+from meshcore._world.identity import digest, introduction
 from meshcore._world.join import Seat
 from meshcore._world.line import Line
 from meshcore._world.meeting import Meeting
@@ -32,6 +32,7 @@ class Peers:
 
     def __init__(self, rank: int, channels: Callable[[], list[Channel]]) -> None:
         self.rank = rank
+        self._introduction = introduction(rank)
         self.index_on_host = 0
         self.one_host = True
         self._channels = channels
@@ -47,7 +48,8 @@ class Peers:
 
     def connect(self, line: Line, seat: Seat, size: int) -> None:
         self.rank, self.index_on_host, self.one_host = seat.rank, seat.index_on_host, seat.one_host
-        self._presence = Presence(line, seat.rank, size, self._describe_activity)
+        self._introduction["rank"] = seat.rank
+        self._presence = Presence(line, self._introduction, size, self._describe_activity)
 
     @property
     def master_addr(self) -> str | None:
@@ -78,7 +80,9 @@ class Peers:
     def _attend(
         self, key: str, members: Sequence[int], purpose: str, timeout: timedelta
     ) -> Iterator[Meeting]:
-        self._meeting = meeting = Meeting(self._presence, key, self.rank, members, purpose, timeout)
+        self._meeting = meeting = Meeting(
+            self._presence, key, self._introduction, members, purpose, timeout
+        )
         self._calls_at_failure = None
         try:
             with meeting:

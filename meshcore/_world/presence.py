@@ -15,7 +15,6 @@ from meshcore._settings import LONGEST_TIMEOUT
 from meshcore._threads import finishes, run_aside
 from meshcore._wording import name_ranks
 from meshcore._world import verdicts
-from meshcore._world.identity import introduction
 from meshcore._world.line import STORE_PATIENCE, Line, as_line, read_lines
 from meshcore._world.vigil import Vigil
 from meshcore.errors import CommError
@@ -30,17 +29,19 @@ _INQUIRY_PATIENCE = 12.0
 
 
 class Presence:
-    def __init__(self, line: Line, rank: int, size: int, activity: Callable[[Any], State]) -> None:
+    def __init__(
+        self, line: Line, introduction: State, size: int, activity: Callable[[Any], State]
+    ) -> None:
         """`activity` describes this rank. It runs on any thread, and gets a store to read."""
         self.line = line
-        self.rank = rank
+        self.rank: int = introduction["rank"]
         #: Why this rank is leaving, once it is.
         self.departure: str | None = None
         #: The first failure that this rank traced to its cause.
         self.finding: dict[str, Any] | None = None
         self._size = size
         self._activity = activity
-        self._introduction = introduction(rank)
+        self._introduction = introduction
         self._found_silent: set[int] = set()
         self._stopping = False
         self._publishing = threading.Lock()

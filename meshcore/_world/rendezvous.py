@@ -131,7 +131,7 @@ def _reach(address: str, port: int, launch: Launch, vigil: Vigil) -> socket.sock
     """Wait for the server to listen. TCPStore's own retries are noisy, and ignore Ctrl-C."""
     obstacle = "no answer"
     while vigil.left:
-        attempt = run_aside("dial", lambda: socket.create_connection((address, port), 10))
+        attempt = run_aside("dial", lambda: _dial(address, port))
         while not vigil.sees_end_of(attempt) and vigil.left:
             vigil.report(_wanted(address, port, obstacle))
         if attempt.done():
@@ -153,6 +153,12 @@ def _reach(address: str, port: int, launch: Launch, vigil: Vigil) -> socket.sock
         "MASTER_ADDR is its host, and that no firewall blocks MASTER_PORT.",
         ranks=[0],
     )
+
+
+def _dial(address: str, port: int) -> socket.socket:
+    # Given as text, even a numeric address makes Python load its IDNA tables.
+    host: Any = address.encode() if _as_ip(address) else address
+    return socket.create_connection((host, port), 10)
 
 
 def _wanted(address: str, port: int, obstacle: str) -> Callable[[], str]:

@@ -29,6 +29,7 @@ from meshcore._world.line import Line
 from meshcore._world.meeting import Meeting
 from meshcore._world.peers import Peers
 from meshcore._world.rendezvous import join_store
+from meshcore._world.verdicts import Entry
 from meshcore._world.vigil import Vigil
 from meshcore.backend import NativeBackend, Options
 from meshcore.errors import ClosedError, MeshError
@@ -239,21 +240,29 @@ class World:
 
     @contextlib.contextmanager
     def _meet(
-        self, members: Sequence[int], purpose: str, timeout: timedelta, same: dict[str, str]
+        self,
+        members: Sequence[int],
+        purpose: str,
+        timeout: timedelta,
+        same: dict[str, str],
+        *,
+        only_finds: bool = False,
     ) -> Iterator[Meeting]:
-        """A collective call: agree on `same`, do the body, and succeed or fail together."""
+        """A collective call: agree on `same`, do the body, and succeed or fail together.
+
+        `only_finds` says that the body will find all its groups open. If every member's will,
+        nothing can fail, and the last round is saved.
+        """
         self._require_open()
         self._join()
         with self._peers.meet(members, purpose, timeout) as meeting:
             # A member that was never in a failed call would still take its group for sound.
-            ended = meeting.agree(
-                "plan",
-                {"call": purpose, **same},
-                offer=self._groups.ended(),
-                judge=lambda entries: sorted({id_ for entry in entries for id_ in entry["offer"]}),
-            )
-            self._groups.forget(ended)
+            offer = {"ended": self._groups.ended(), "only_finds": only_finds}
+            plan = meeting.agree("plan", {"call": purpose, **same}, offer=offer, judge=_joint_plan)
+            self._groups.forget(plan["ended"])
             yield meeting
+            if plan["only_finds"] and not plan["ended"]:
+                return
             rows = self._padding + sum(group.key is not None for group in self._groups.all())
             most = meeting.conclude(rows, lambda entries: max(e["offer"] for e in entries))
         if len(members) == self.size:
@@ -305,6 +314,14 @@ class World:
             if self._exports is not None:
                 self._exports.release()
             teardown.release_groups(groups)
+
+
+def _joint_plan(entries: list[Entry]) -> dict[str, Any]:
+    offers = [entry["offer"] for entry in entries]
+    return {
+        "ended": sorted({group_id for offer in offers for group_id in offer["ended"]}),
+        "only_finds": all(offer["only_finds"] for offer in offers),
+    }
 
 
 def _as_place(rank: object, size: object) -> tuple[int, int]:

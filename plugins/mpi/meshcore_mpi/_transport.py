@@ -74,6 +74,26 @@ class MpiTransport(Transport):
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         return op is None or (dtype in _TYPES and op in _OPS)
 
+    def by_address(self, operation: str, dtype: torch.dtype, op: str | None) -> Any:
+        """A large message empties the caches, and each line of Python then costs microseconds."""
+        if op is None:
+            return None
+        comm, datatype, how = self._comm, _TYPES[dtype], _OPS[op]
+
+        def all_reduce(address: int, _: int, nbytes: int, timeout: float) -> None:
+            memory: Any = MPI.buffer.fromaddress(address, nbytes)
+            if nbytes > _PIECE:
+                self.all_reduce(torch.frombuffer(memory, dtype=dtype), op, timeout)
+            elif nbytes >= _BLOCKING_FROM:
+                self._blocking(comm.Allreduce, (MPI.IN_PLACE, (memory, datatype), how), timeout)
+            else:
+                copy = bytearray(memory)  # A request that is given up must outlive its tensor.
+                request = comm.Iallreduce(MPI.IN_PLACE, (copy, datatype), how)
+                complete(request, timeout, self._closed, copy)
+                memory[:] = copy
+
+        return all_reduce
+
     def send(self, t: Tensor, dst: int, timeout: float) -> None:
         for piece in _pieces(t):
             complete(self._comm.Isend(_raw(piece), dst), timeout, self._closed, t)
@@ -148,12 +168,15 @@ class MpiTransport(Transport):
         if alike.nbytes < _BLOCKING_FROM:
             request = getattr(self._comm, f"I{name.lower()}")(*arguments)
             complete(request, timeout, self._closed, alike, other)
-            return
+        else:
+            self._blocking(getattr(self._comm, name), arguments, timeout)
+
+    def _blocking(self, call: Any, arguments: Any, timeout: float) -> None:
         # The barrier can time out, and after it no member is missing.
         complete(self._comm.Ibarrier(), timeout, self._closed)
         deadlines.due[self] = time.monotonic() + timeout
         try:
-            getattr(self._comm, name)(*arguments)
+            call(*arguments)
         finally:
             del deadlines.due[self]
 

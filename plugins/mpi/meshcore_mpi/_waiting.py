@@ -12,14 +12,16 @@ from meshcore_mpi import _runtime
 
 _SPIN = 0.05  # Seconds. MPI makes progress only while it is polled, so short waits never sleep.
 _LONGEST_SLEEP = 0.001
+_AT_ONCE = range(64)  # Polls before the first look at the clock.
 
 
 def complete(
     request: Any, timeout: float, closed: threading.Event, *buffers: object, status: Any = None
 ) -> None:
     """Poll a request. Ctrl-C, the timeout and `closed` all end the wait."""
-    if request.Test(status):
-        return
+    for _ in _AT_ONCE:
+        if request.Test(status):
+            return
     began = time.monotonic()
     try:
         while not request.Test(status):

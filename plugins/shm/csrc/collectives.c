@@ -6,7 +6,8 @@
 
 #include "group.h"
 
-/* Up to this many bytes from all members together, each reduces everything, which saves a step. */
+/* Up to this many bytes from all members together, each reduces everything, which saves a step.
+ * It is no more than a slot holds. */
 enum { REDUCED_BY_ALL = 64 << 10 };
 
 #define EACH_MEMBER(member) for (int member = 0; member < group->size; member++)
@@ -113,6 +114,7 @@ enum outcome scatter(struct call *call, struct claim claim, char *out, const cha
 enum outcome reduce_scatter(struct call *call, struct claim claim, char *out, const char *in) {
     struct group *group = call->group;
     size_t rank = (size_t)group->rank;
+    if (group->size == 1) return gather(call, claim, out, in);
     for (size_t at = 0; at < claim.bytes; at += group->share) {
         size_t length = overlap(claim.bytes, at, group->share);
         deal(group, in, claim.bytes, at, length);
@@ -123,15 +125,23 @@ enum outcome reduce_scatter(struct call *call, struct claim claim, char *out, co
     return DONE;
 }
 
+/* Takes the next slot's first lines back from their readers, while the caller runs Python. */
+static void reclaim_outbox(const struct group *group, size_t bytes) {
+    for (char *line = outbox(group) - LINE; line < outbox(group) + smaller(bytes, 2048); line += LINE)
+#ifdef __x86_64__
+        __asm__ volatile("prefetchw %0" : : "m"(*line));
+#else
+        __builtin_prefetch(line, 1);
+#endif
+}
+
 static enum outcome reduce_everything(struct call *call, struct claim claim, char *data) {
     struct group *group = call->group;
-    bool wanted = claim.root == EVERY_MEMBER || claim.root == group->rank;
-    for (size_t at = 0; at < claim.bytes; at += group->chunk) {
-        size_t length = overlap(claim.bytes, at, group->chunk);
-        if (group->rank != claim.root) memcpy(outbox(group), data + at, length);
-        STEP(call, at ? NULL : &claim);
-        if (wanted) fold_inboxes(group, claim, data + at, NULL, data + at, 0, length);
-    }
+    if (group->rank != claim.root) memcpy(outbox(group), data, claim.bytes);
+    STEP(call, &claim);
+    if (claim.root == EVERY_MEMBER || claim.root == group->rank)
+        fold_inboxes(group, claim, data, NULL, data, 0, claim.bytes);
+    reclaim_outbox(group, claim.bytes);
     return DONE;
 }
 

@@ -4,7 +4,7 @@ enum {
     /* Two slots of each of two members, and the tensor's own chunk, fit a 1 MiB cache. */
     CHUNK = 128 << 10,
     /* For all of one member's outgoing rings together. */
-    RING_BUDGET = 1 << 20,
+    RING_BUDGET = 2 << 20,
     LARGEST_RING = 256 << 10,
 };
 

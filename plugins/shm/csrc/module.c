@@ -88,15 +88,16 @@ static PyObject *member_collective(Member *self, PyObject *const *given, Py_ssiz
     long values[6];
     double timeout;
     if (!read_arguments(given, count, 6, values, &timeout)) return NULL;
-    char *out = (char *)values[1], *in = (char *)values[2];
-    long reduction = values[5];
-    struct claim claim = {(uint64_t)values[3], (int32_t)values[0], (int32_t)values[4], -1, -1};
+    long operation = values[0], root = values[operation == BROADCAST ? 4 : 1], reduction = values[2];
+    char *out = (char *)values[3], *in = (char *)values[4];
+    struct claim claim = {(uint64_t)values[5], (int32_t)operation, (int32_t)root, -1, -1};
     bool reduces = claim.operation == ALL_REDUCE || claim.operation == REDUCE ||
                    claim.operation == REDUCE_SCATTER;
     if (reduces) claim.type = (int32_t)(reduction / OP_COUNT), claim.op = reduction % OP_COUNT;
     if (reduces && !is_valid((struct reduction){claim.type, claim.op}, claim.bytes))
         return refuse("no such reduction");
-    if (claim.root < EVERY_MEMBER || claim.root >= self->group.size) return refuse("no such root");
+    bool rooted = operation == BROADCAST || operation == SCATTER;
+    if (root < (rooted ? 0 : EVERY_MEMBER) || root >= self->group.size) return refuse("no such root");
 
     struct python_call python = begin(self, timeout);
     struct call *call = &python.call;

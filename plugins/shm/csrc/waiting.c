@@ -10,8 +10,9 @@
 #include <unistd.h>
 
 enum { SPINS = 100 };
-/* Seconds. Waking a sleeper takes tens of microseconds, so a wait shorter than this never sleeps. */
-static const double YIELDING = 300e-6;
+/* Seconds. Waking a sleeper takes tens of microseconds, so a short wait only yields. A yield that is
+ * slow has let another process run, and that one is better off without us. */
+static const double YIELDING = 300e-6, YIELDING_IF_CONTENDED = 30e-6, SLOW_YIELD = 4e-6;
 static const double BETWEEN_LOOKS = 0.05;
 
 static double now(void) {
@@ -49,11 +50,13 @@ bool await_count(struct waiter *waiter, struct counter *counter, uint32_t target
         if (has_reached(counter, target)) return true;
         relax();
     }
-    double began = now(), time;
-    do {
+    double began = now(), time = began;
+    for (double patience = YIELDING; time - began < patience;) {
+        double before = time;
         sched_yield();
         if (has_reached(counter, target)) return true;
-    } while ((time = now()) - began < YIELDING);
+        if ((time = now()) - before > SLOW_YIELD) patience = YIELDING_IF_CONTENDED;
+    }
 
     if (!waiter->deadline) waiter->deadline = began + waiter->timeout;
     for (double next_look = time + BETWEEN_LOOKS;;) {

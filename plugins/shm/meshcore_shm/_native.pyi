@@ -17,9 +17,12 @@ class Member:
         cls, memory: memoryview, rank: int, size: int, crowded: bool, judge: Judge, /
     ) -> Member: ...
     def collective(
-        self, operation: int, out: int, t: int, nbytes: int, root: int, how: int, timeout: float, /
+        self, operation: int, root: int, how: int, out: int, t: int, nbytes: int, timeout: float, /
     ) -> None:
-        """`nbytes` is one member's part. An absent address is 0, and an absent root is -1."""
+        """`nbytes` is one member's part. An absent address is 0, and an absent root is -1.
+
+        For a broadcast, `t` holds the root.
+        """
 
     def all_to_all(
         self,

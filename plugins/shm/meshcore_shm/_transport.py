@@ -1,6 +1,7 @@
 """Hands tensors' addresses to the C code."""
 
 import os
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,10 +13,6 @@ from meshcore_shm._codes import NONE, OPERATIONS, REDUCTIONS
 from meshcore_shm._faults import Judge
 from meshcore_shm._segment import Segment
 
-_BARRIER, _BROADCAST, _ALL_REDUCE, _REDUCE, _ALL_GATHER, _GATHER, _REDUCE_SCATTER, _SCATTER, _ = (
-    range(len(OPERATIONS))
-)
-
 
 class _Closed:
     def __getattr__(self, name: str) -> NoReturn:
@@ -23,14 +20,11 @@ class _Closed:
 
 
 class ShmTransport(Transport):
-    uses_pointers = True
-
     def __init__(self, spec: GroupSpec, segment: Segment) -> None:
         crowded = spec.size > (os.cpu_count() or 1)
         judge = Judge(segment, spec.ranks, spec.rank)
         self._segment: Segment | None = segment
         self._member: Any = _native.Member(segment.memory, spec.rank, spec.size, crowded, judge)
-        self._alone = spec.size == 1
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         return op is None or dtype in REDUCTIONS
@@ -41,38 +35,35 @@ class ShmTransport(Transport):
     def recv(self, t: Tensor, src: int, timeout: float) -> None:
         self._member.message(False, t.data_ptr(), t.nbytes, src, timeout)
 
+    def by_address(self, operation: str, dtype: torch.dtype, op: str | None) -> Any:
+        return self._call(operation, NONE, NONE if op is None else REDUCTIONS[dtype][op])
+
     def barrier(self, timeout: float) -> None:
-        self._member.collective(_BARRIER, 0, 0, 0, NONE, NONE, timeout)
+        self._call("barrier")(0, 0, 0, timeout)
 
     def broadcast(self, t: Tensor, src: int, timeout: float) -> None:
-        self._member.collective(_BROADCAST, t.data_ptr(), 0, t.nbytes, src, NONE, timeout)
+        self._call("broadcast")(t.data_ptr(), src, t.nbytes, timeout)
 
     def all_reduce(self, t: Tensor, op: str, timeout: float) -> None:
-        how = REDUCTIONS[t.dtype][op]
-        self._member.collective(_ALL_REDUCE, t.data_ptr(), 0, t.nbytes, NONE, how, timeout)
+        self.by_address("all_reduce", t.dtype, op)(t.data_ptr(), 0, t.nbytes, timeout)
 
     def reduce(self, t: Tensor, dst: int, op: str, timeout: float) -> None:
-        how = REDUCTIONS[t.dtype][op]
-        self._member.collective(_REDUCE, t.data_ptr(), 0, t.nbytes, dst, how, timeout)
+        self._call("reduce", dst, REDUCTIONS[t.dtype][op])(t.data_ptr(), 0, t.nbytes, timeout)
 
     def all_gather(self, out: Tensor, t: Tensor, timeout: float) -> None:
-        whole, part = out.data_ptr(), t.data_ptr()
-        self._member.collective(_ALL_GATHER, whole, part, t.nbytes, NONE, NONE, timeout)
+        self._call("all_gather")(out.data_ptr(), t.data_ptr(), t.nbytes, timeout)
 
     def gather(self, out: Tensor | None, t: Tensor, dst: int, timeout: float) -> None:
         whole = 0 if out is None else out.data_ptr()
-        self._member.collective(_GATHER, whole, t.data_ptr(), t.nbytes, dst, NONE, timeout)
+        self._call("gather", dst)(whole, t.data_ptr(), t.nbytes, timeout)
 
     def scatter(self, out: Tensor, t: Tensor | None, src: int, timeout: float) -> None:
         whole = 0 if t is None else t.data_ptr()
-        self._member.collective(_SCATTER, out.data_ptr(), whole, out.nbytes, src, NONE, timeout)
+        self._call("scatter", src)(out.data_ptr(), whole, out.nbytes, timeout)
 
     def reduce_scatter(self, out: Tensor, t: Tensor, op: str, timeout: float) -> None:
-        if self._alone:
-            self.all_gather(out, t, timeout)
-            return
-        part, whole, how = out.data_ptr(), t.data_ptr(), REDUCTIONS[t.dtype][op]
-        self._member.collective(_REDUCE_SCATTER, part, whole, out.nbytes, NONE, how, timeout)
+        call = self.by_address("reduce_scatter", t.dtype, op)
+        call(out.data_ptr(), t.data_ptr(), out.nbytes, timeout)
 
     def all_to_all(
         self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int], timeout: float
@@ -85,3 +76,6 @@ class ShmTransport(Transport):
         segment, self._segment, self._member = self._segment, None, _Closed()
         if segment is not None:
             segment.leave()
+
+    def _call(self, operation: str, root: int = NONE, reduction: int = NONE) -> Any:
+        return partial(self._member.collective, OPERATIONS.index(operation), root, reduction)
