@@ -4,10 +4,11 @@ PYTHON ?= python3
 VENV := .venv-$(TORCH)
 DEMO_VENV := .venv-demo-$(TORCH)
 BIN := $(VENV)/bin
+SHM_SOURCES := plugins/shm/setup.py $(wildcard plugins/shm/csrc/*)
 # Many tests wait for a timeout, so two at once keep two cores busy.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-bridge test-gpu test-install check-mpi lint bench faults
+.PHONY: demo test test-bridge test-gpu test-install check-mpi lint bench faults soak
 
 demo: $(DEMO_VENV)/ready
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(DEMO_VENV)/bin/torchrun --standalone \
@@ -38,20 +39,25 @@ lint: $(VENV)/ready
 	$(BIN)/lint-imports
 
 bench: $(VENV)/ready
-	for name in geometry overhead startup agreement; do $(BIN)/python benchmarks/$$name.py || exit; done
-	$(BIN)/python benchmarks/mpi.py
+	for name in geometry overhead startup agreement mpi training; do \
+		$(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/shm.py --plot docs/shm.svg
+	for ranks in 2 4 8; do $(BIN)/python benchmarks/shm.py --ranks $$ranks || exit; done
 
 faults: $(VENV)/ready
 	$(BIN)/python tests/fault_run.py
 
-$(VENV)/ready: requirements-dev.txt pyproject.toml $(wildcard plugins/*/pyproject.toml)
+soak: $(VENV)/ready
+	$(BIN)/python tests/shm_soak.py
+
+$(VENV)/ready: requirements-dev.txt pyproject.toml $(wildcard plugins/*/pyproject.toml) $(SHM_SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "torch==$(TORCH)"
 	$(BIN)/pip install -r requirements-dev.txt
 	touch $@
 
-$(DEMO_VENV)/ready: pyproject.toml plugins/gloo/pyproject.toml
+$(DEMO_VENV)/ready: pyproject.toml plugins/gloo/pyproject.toml $(SHM_SOURCES)
 	$(PYTHON) -m venv $(DEMO_VENV)
 	$(DEMO_VENV)/bin/pip install "torch==$(TORCH)" numpy
-	$(DEMO_VENV)/bin/pip install -e . -e plugins/gloo
+	$(DEMO_VENV)/bin/pip install -e . -e plugins/gloo -e plugins/shm
 	touch $@

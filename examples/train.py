@@ -102,7 +102,8 @@ def main() -> None:
     if BATCH % dp.size:
         parser.error(f"{dp.size} data-parallel ranks cannot share a batch of {BATCH} evenly")
     if reporting:
-        print(f"{mesh} on {dp.backend}, ranks {mesh.mesh.tolist()}")
+        print(f"{mesh}, ranks {mesh.mesh.tolist()}")
+        print(f"dp on {dp.backend}, tp on {mesh.comm('tp').backend}")
 
     model = parallel_model(mesh["dp"], mesh["tp"])
     optimizer = make_optimizer(model)

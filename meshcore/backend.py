@@ -83,6 +83,8 @@ class Backend(ABC):
     shares_devices: bool = False
     #: Whether the other ranks live on when one dies. Under mpiexec they do not.
     survives_peer_death: bool = True
+    #: The environment variables that it reads. `meshcore doctor` prints them.
+    variables: tuple[str, ...] = ()
 
     def unavailable_reason(self) -> str | None:
         """Why it cannot run in this process, and the cure; None if it can. It starts nothing."""

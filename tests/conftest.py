@@ -18,11 +18,19 @@ pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(autouse=True)
-def _outside_any_job(monkeypatch):
+def _outside_any_job(monkeypatch, request):
     """Tests see no launcher and no settings but their own, and leave no default world."""
     prefixes = ("MESHCORE_", "SLURM_", "OMPI_COMM", "PMI", "PALS_", "TORCHELASTIC_", "MASTER_")
     for name in os.environ:
         if name.startswith(prefixes) or name in ("RANK", "WORLD_SIZE", "GLOO_SOCKET_IFNAME"):
             monkeypatch.delenv(name)
+    if not request.node.get_closest_marker("shm"):
+        monkeypatch.setenv("MESHCORE_SHM", "0")
     yield
     meshcore.shutdown()
+
+
+@pytest.fixture(params=["gloo", pytest.param("shm", marks=pytest.mark.shm)])
+def backend(request):
+    """Runs a test twice, with each of the two as the automatic choice."""
+    return request.param

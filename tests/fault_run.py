@@ -65,7 +65,10 @@ def trial(seed):
         found = outcomes(
             SIZE,
             lambda rank: job(rank, fault, culprit, moment, delay),
-            env=lambda rank: {"MESHCORE_CHECK": int(fault == "other call")},
+            env=lambda rank: {
+                "MESHCORE_CHECK": int(fault == "other call"),
+                "MESHCORE_SHM": seed % 2,
+            },
             unawaited=[] if disagrees else [culprit],
             deadline=45,
         )

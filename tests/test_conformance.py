@@ -17,6 +17,11 @@ class TestGloo(BackendConformance):
     backend = "gloo"
 
 
+@pytest.mark.shm
+class TestShm(BackendConformance):
+    backend = "shm"
+
+
 class TestLocal(BackendConformance):
     backend = "local"
     ranks = 1

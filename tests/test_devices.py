@@ -219,6 +219,6 @@ def _stop_waits_from_blocking(comm):
         def wait(self):
             pass
 
-    calls = comm._channel.connection._calls
-    issue = calls.all_reduce
-    calls.all_reduce = lambda *arguments: OnStream(issue(*arguments))
+    connection = comm._channel.connection
+    issue = connection._issuer("all_reduce", "sum")
+    connection._issuer = lambda *_: lambda *arguments: OnStream(issue(*arguments))

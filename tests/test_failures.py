@@ -64,7 +64,10 @@ def leave():
         (leave, 0, CommError, "rank 0 .* closed its world, or ended"),
     ],
 )
-def test_every_rank_names_the_one_at_fault(fault, culprit, kind, message):
+def test_every_rank_names_the_one_at_fault(fault, culprit, kind, message, backend):
+    if (fault, backend) == (kill, "shm"):
+        message = f"rank {culprit}"  # Its neighbours see for themselves that it has died.
+
     def main(rank):
         mesh = square(2 if fault in (stall, freeze) else 40)
         time.sleep(0.2)
@@ -86,7 +89,7 @@ def test_the_timeout_is_the_meshs():
     assert all(outcome.took > 3.5 for outcome in found)
 
 
-def test_a_rank_that_waits_inside_torch_is_not_at_fault():
+def test_a_rank_that_waits_inside_torch_is_not_at_fault(backend):
     def main(rank):
         mesh = square()
         mesh.set_timeout(2, "dp")
@@ -132,6 +135,7 @@ def test_ranks_that_wait_for_each_other():
     assert_all_raise(outcomes(2, main), CommTimeoutError, "wait for each other", (0, 1))
 
 
+@pytest.mark.usefixtures("backend")
 @on_ranks(3)
 def test_after_a_failure_new_groups_and_a_new_world_work(rank):
     mesh = init_device_mesh("cpu", (3,), timeout=30, world=meshcore.init())
@@ -151,7 +155,7 @@ def test_after_a_failure_new_groups_and_a_new_world_work(rank):
 
 @pytest.mark.parametrize("operation", ["all_reduce", "reduce_scatter", "recv"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_signals_end_a_waiting_rank(operation, number):
+def test_signals_end_a_waiting_rank(operation, number, backend):
     class PreemptedError(Exception):
         pass
 

@@ -1,6 +1,7 @@
 """The demo's training script, unchanged, under each real launcher, against one process."""
 
 import functools
+import os
 import pydoc_data.topics
 import re
 import runpy
@@ -50,8 +51,9 @@ def training(folder):
     return [SCRIPT, "--steps", STEPS, "--checkpoint", folder / "checkpoint"]
 
 
-def assert_trained(output, folder, mesh):
-    assert f"DeviceMesh({mesh}, 'cpu') on gloo" in output
+def assert_trained(output, folder, mesh, tp_on="shm"):
+    assert f"DeviceMesh({mesh}, 'cpu')" in output
+    assert f"tp on {tp_on}" in output
     first, last = map(float, re.findall(r"loss (\S+)", output))
     assert last < first - 1
     expected = weights_from_one_process()
@@ -65,7 +67,7 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [pytest.mark.shm, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
 
 @pytest.mark.bridge
@@ -80,7 +82,7 @@ def test_torchrun_on_two_hosts(tmp_path):
         return started([*host.prefix, *TORCHRUN, *place, *training(tmp_path)])
 
     with two_hosts(tmp_path) as (a, b), node(a, 0) as first, node(b, 1) as second:
-        assert_trained(finish(first) + finish(second), tmp_path, "(dp=1, tp=2)")
+        assert_trained(finish(first) + finish(second), tmp_path, "(dp=1, tp=2)", "gloo")
 
 
 def test_torchrun_restarts_with_one_rank_late(tmp_path):
@@ -146,9 +148,15 @@ def cluster(tmp_path_factory):
         yield prefix
 
 
-def test_srun_on_two_nodes(cluster, tmp_path):
-    output = execute([*cluster, "srun", "-N2", "-n2", sys.executable, *training(tmp_path)])
-    assert_trained(output, tmp_path, "(dp=1, tp=2)")
+def test_the_example_batch_script_on_two_nodes(cluster, tmp_path):
+    log, arguments = tmp_path / "job.log", training(tmp_path)[1:]
+    submit = ["sbatch", "--wait", "-D", SCRIPT.parent, "-o", log, SCRIPT.parent / "slurm.sbatch"]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    execute([*cluster, *submit, *arguments], env={"PATH": path}, code=None)
+    output = log.read_text()
+    assert output.count("Allocation: 4 ranks on 2 hosts") == 1, output
+    assert "dp on gloo" in output
+    assert_trained(output, tmp_path, "(dp=2, tp=2)")
 
 
 def test_steps_of_a_batch_job(cluster, tmp_path):

@@ -20,6 +20,7 @@ from support.ranks import on_ranks, run
 pytestmark = pytest.mark.bridge
 
 
+@pytest.mark.usefixtures("backend")
 @on_ranks(4)
 def test_hsdp_and_groups_that_torch_makes_itself(rank):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
@@ -55,7 +56,7 @@ def test_fsdp_with_tp_on_other_views(rank):
         require_trained_alike(model, f"FSDP2 on {dp}")
 
 
-def test_permuted_meshes(tmp_path):
+def test_permuted_meshes(tmp_path, backend):
     def main(rank):
         whole = torch.arange(4.0)
         backwards = DeviceMesh("cpu", [3, 2, 1, 0])
@@ -85,6 +86,7 @@ def _doubled_and_gathered(exported):
     return t.device_mesh.get_group()
 
 
+@pytest.mark.usefixtures("backend")
 @on_ranks(4)
 def test_dtensor_after_a_restart(rank):
     for timeout in (20, 21):  # The groups differ, and torch's meshes compare equal.

@@ -1,7 +1,9 @@
 """Picks the innermost launcher, and completes its answers with the user's settings."""
 
+import contextlib
 import logging
 import os
+from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -60,6 +62,25 @@ def local_rank_of(rank: int, world_size: int) -> int | None:
     except LaunchError:
         return None
     return launch.local_rank if (launch.rank, launch.world_size) == (rank, world_size) else None
+
+
+def variables_read() -> list[str]:
+    """The variables of this process that are set, and that decide what `detect_launch` finds."""
+    read = {"MESHCORE_JOB_ID", "MASTER_ADDR", "MASTER_PORT"}
+
+    class Watched(UserDict[str, str]):
+        def __contains__(self, name: object) -> bool:
+            read.add(str(name))
+            return name in self.data
+
+        def __getitem__(self, name: str) -> str:
+            read.add(name)
+            return self.data[name]
+
+    env, launchers = Watched(_cleaned(os.environ)), _all_launchers()
+    with contextlib.suppress(LaunchError):
+        _forced(launchers, env) or _innermost(launchers, env)
+    return sorted(read & env.data.keys())
 
 
 def _cleaned(env: Mapping[str, str]) -> dict[str, str]:

@@ -39,6 +39,22 @@ def list_backends() -> list[BackendInfo]:
     return sorted(infos, key=lambda info: (info.name, not info.available, info.distribution))
 
 
+def missing_backends() -> list[BackendInfo]:
+    """Our own plugins that are not installed."""
+    present = {offer.name for offer in registry().offers}
+    return [
+        BackendInfo(name, False, _not_installed(name), f"{CORE_DISTRIBUTION}-{name}")
+        for name in sorted(_OUR_PLUGINS.keys() - present)
+    ]
+
+
+def _not_installed(name: str) -> str:
+    return (
+        f"its plugin is not installed. Install {CORE_DISTRIBUTION}-{name}; "
+        f'in a clone of meshcore, run: pip install ".[{name}]"'
+    )
+
+
 def installed_backends() -> list[Backend]:
     """The backends that loaded, usable or not, highest priority first."""
     backends = [offer.backend for offer in registry().offers if offer.backend]
@@ -83,10 +99,7 @@ def _why_not(name: str) -> str:
         reason = str(_reason(offers[0])).rstrip(".")
         return f"{name!r} is unavailable: {reason}."
     if name in _OUR_PLUGINS:
-        return (
-            f"{name!r} is unavailable: its plugin is not installed. Install "
-            f'{CORE_DISTRIBUTION}-{name}; in a clone of meshcore, run: pip install ".[{name}]"'
-        )
+        return f"{name!r} is unavailable: {_not_installed(name)}"
     return f"{name!r} is unknown: no installed plugin has that name."
 
 

@@ -62,7 +62,7 @@ def default_world(
         yield World._default
         return
     if tables.default_group() is None:
-        world = World._from(_launched(placement), device, timeout, backend)
+        world = World._from(launched(placement), device, timeout, backend)
     else:
         world = World._from(_adopted(placement), _bound_device(device), timeout, backend)
         world._take_over(None)
@@ -74,7 +74,8 @@ def default_world(
         raise
 
 
-def _launched(placement: str) -> Origin:
+def launched(placement: str) -> Origin:
+    """The world that the launcher describes."""
     launch = detect_launch()
     if launch.world_size > 1:
         c10d()

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import meshcore
-from meshcore.cli import bench, check
+from meshcore.cli import bench, check, doctor, plan
 
-_COMMANDS = (bench, check)
+_COMMANDS = (doctor, plan, bench, check)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,10 +32,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.declare(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.set_defaults(run=module.run, prog=command.prog)
-    options = parser.parse_args(arguments)
+    options, strays = parser.parse_known_args(arguments)
+    if strays and hasattr(options, "dims") and not any(word.startswith("--") for word in strays):
+        options.dims += strays  # argparse takes only the first run of positional arguments.
+    elif strays:
+        parser.exit(
+            2, f"{options.prog}: unknown argument {strays[0]!r}. See {options.prog} --help.\n"
+        )
     try:
         return int(options.run(options))
-    except meshcore.MeshcoreError as error:
+    except BrokenPipeError:
+        return 141
+    except (meshcore.MeshcoreError, OSError) as error:
         print(f"{options.prog}: {' '.join(str(error).split())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

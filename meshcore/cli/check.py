@@ -10,6 +10,10 @@ import argparse
 import json
 import sys
 
+from rich.text import Text
+
+from meshcore.cli import _output
+
 _COLUMNS = ("native", "derived", "unsupported")
 _STYLES = {"failed": "bold red", "unsupported": "yellow", "skipped": "yellow"}
 
@@ -22,10 +26,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     from meshcore.testing import check_backend
 
     def show_progress(check: str, size: int, failure: str | None) -> None:
@@ -45,13 +45,12 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
         return bool(failures)
 
-    table = Table("check", "result", box=None, caption="The numbers count cases.")
-    for column in _COLUMNS:
-        table.add_column(column, justify="right")
+    table = _output.table("check", "result", *_COLUMNS, numeric=_COLUMNS)
+    table.caption = "The numbers count cases."
     for result in results:
         status = Text(result.status, _STYLES.get(result.status, "green"))
         table.add_row(result.name, status, *(str(result.cases[kind] or "") for kind in _COLUMNS))
-    console = Console(markup=False, highlight=False)
+    console = _output.console()
     console.print(table)
     for result in failures:
         console.print(f"\n{result.name}: {result.failure}")

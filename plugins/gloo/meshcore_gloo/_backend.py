@@ -49,6 +49,7 @@ class GlooBackend(NativeBackend):
     priority = 10
     options_class = GlooOptions
     shares_devices = True
+    variables = ("GLOO_SOCKET_IFNAME",)
     # A send or receive whose wait expires closes every connection of the group.
     pollable_operations = frozenset(
         (

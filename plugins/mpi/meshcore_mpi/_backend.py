@@ -22,6 +22,7 @@ class MpiBackend(Backend):
     device_types = ("cpu",)
     priority = 5
     survives_peer_death = False
+    variables = ("MPI4PY_LIBMPI",)
 
     def unavailable_reason(self) -> str | None:
         if not _runtime.under_mpi_launcher():

@@ -18,6 +18,7 @@ class NcclBackend(NativeBackend):
     name = "nccl"
     device_types = ("cuda",)
     priority = 50
+    variables = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME")
     options_class = NcclOptions
     stream_ordered = True
 

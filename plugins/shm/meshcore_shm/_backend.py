@@ -19,6 +19,7 @@ class ShmBackend(Backend):
     name = "shm"
     device_types = ("cpu",)
     priority = 20
+    variables = ("MESHCORE_SHM",)
 
     def __init__(self) -> None:
         #: Held from the check on, so that no other group can take the room before `connect`.

@@ -1,0 +1,27 @@
+"""Collectives along each dimension of a mesh.
+
+torchrun --standalone --nproc-per-node 4 collectives.py
+"""
+
+import torch
+
+import meshcore
+
+mesh = meshcore.init_device_mesh("auto", (-1, 2), mesh_dim_names=("dp", "tp"))
+dp, tp = mesh.comm("dp"), mesh.comm("tp")
+own = torch.tensor([float(mesh.get_rank())], device=mesh.device)
+
+mean = own.clone()
+dp.all_reduce(mean, op="avg")
+
+row = own.new_empty(tp.size)
+gathering = tp.all_gather(row, own, async_op=True)
+
+# Ranks in a call count within the group, so this ring works whatever the mesh's shape.
+previous = torch.empty_like(own)
+dp.sendrecv(previous, own, dst=(dp.rank + 1) % dp.size, src=(dp.rank - 1) % dp.size)
+
+assert gathering is not None
+gathering.wait()
+if mesh.get_rank() == 0:
+    print(f"mean over dp: {mean.item()}; along tp: {row.tolist()}; before me: {previous.item()}")

@@ -1,0 +1,1 @@
+"""What `meshcore doctor` finds out: about this host, and about a whole allocation."""

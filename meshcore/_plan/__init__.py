@@ -1,0 +1,1 @@
+"""What `meshcore plan` works out and draws, without torch."""

@@ -1,0 +1,20 @@
+"""The look that the commands share. Text from users and plugins is never read as markup."""
+
+from rich.console import Console
+from rich.table import Table
+
+
+def console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def table(*titles: str, numeric: tuple[str, ...] = ()) -> Table:
+    """With no borders, and with nothing cut off, so that it also reads in a log file."""
+    made = Table(box=None, pad_edge=False, show_header=any(titles))
+    for title in titles:
+        made.add_column(title, justify="right" if title in numeric else "left", overflow="fold")
+    return made
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

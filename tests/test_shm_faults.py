@@ -1,0 +1,183 @@
+"""Shared memory that is missing, small or another user's, and members that differ or die."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import meshcore
+from meshcore import BackendUnavailableError, CommError, MismatchError, init_device_mesh
+from meshcore._processes import plain_environments
+from support.expect import assert_all_raise
+from support.hosts import dealt, two_hosts
+from support.programs import finish, need, started
+from support.ranks import on_ranks, outcomes, run
+
+pytestmark = pytest.mark.shm
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    with two_hosts(tmp_path) as pair:
+        yield pair
+
+
+def limit_shared_memory(host, size):
+    host.shell(f"mount -t tmpfs -o size={size} tmpfs /dev/shm")
+
+
+def used_shared_memory():
+    status = os.statvfs("/dev/shm")
+    return (status.f_blocks - status.f_bfree) * status.f_frsize
+
+
+def backends_of_a_square(rank):
+    mesh = init_device_mesh("cpu", (2, 2))
+    t = torch.ones(1)
+    for dim in (0, 1):
+        mesh.comm(dim).all_reduce(t)
+    return mesh.comm(0).backend, mesh.comm(1).backend, t.item()
+
+
+@pytest.mark.parametrize("same_name", [False, True])
+def test_tp_on_shm_and_dp_on_gloo(hosts, same_name):
+    if same_name:
+        hosts[1].shell("hostname node-a")
+    env = dealt(hosts, "aabb", MASTER_ADDR=hosts[0].address)
+    assert run(4, backends_of_a_square, env=env) == [("gloo", "shm", 4)] * 4
+
+
+def test_containers_that_share_a_name_and_a_network_but_no_memory():
+    need("unshare", root=True)
+    source = "import meshcore; print('on', meshcore.init_device_mesh('cpu', (2,)).comm().backend)"
+    command = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", source]
+    first, second = plain_environments(2)
+    with started(command, env=first) as zero, started(command, env=second) as one:
+        outputs = finish(zero), finish(one)
+    assert all("on gloo" in output for output in outputs)
+    assert "rank 1 cannot open the memory of rank 0" in outputs[1]
+
+
+def test_the_memory_is_private_to_its_user():
+    need(root=True)
+
+    def main(rank):
+        init_device_mesh("cpu", (2,))
+        files = [
+            path for path in Path("/proc/self/fd").iterdir() if "/dev/shm/#" in str(path.resolve())
+        ]
+        assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
+        os.seteuid(65534 * rank)
+        try:
+            with pytest.raises(BackendUnavailableError, match=r"PermissionError.*as one user"):
+                init_device_mesh("cpu", (2,), backend=("shm", meshcore.Options(share=False)))
+        finally:
+            os.seteuid(0)
+
+    run(2, main)
+
+
+def test_too_little_shared_memory(hosts):
+    def main(rank):
+        assert backends_of_a_square(rank) == ("gloo", "gloo", 4)
+        with pytest.raises(BackendUnavailableError, match=r"needs \S+ MiB.*0.5 MiB free.*shm-size"):
+            init_device_mesh("cpu", (4,), backend="shm")
+        meshcore.shutdown()
+        meshcore.register_with_torch()
+        with pytest.raises(BackendUnavailableError, match="shm-size"):
+            dist.init_process_group("shm", f"file://{hosts_folder}/store", rank=rank, world_size=4)
+
+    hosts_folder = hosts[0].shell("mount -t tmpfs tmpfs /mnt; echo /mnt").strip()
+    limit_shared_memory(hosts[0], "512k")
+    found = outcomes(4, main, env=dealt(hosts, "aaaa"))
+    assert [outcome.error for outcome in found] == [None] * 4
+    assert "'shm' is not used for mesh_dim_0: it needs" in found[0].log
+
+
+def test_a_square_fits_dockers_default_and_a_kill_leaves_nothing(hosts):
+    def main(rank):
+        mesh = init_device_mesh("cpu", (2, 2), backend="shm")
+        mesh.comm().barrier()
+        before = used_shared_memory()
+        for comm in (mesh.comm(0), mesh.comm(1), mesh.comm()):
+            comm.all_reduce(torch.ones(20 * 2**20))
+        assert 0 < before == used_shared_memory() < 16 * 2**20
+        print("measured", flush=True)
+        mesh.comm().barrier()
+        os.kill(os.getpid(), signal.SIGKILL) if rank else time.sleep(1)
+
+    limit_shared_memory(hosts[0], "64m")
+    found = outcomes(4, main, env=dealt(hosts, "aaaa"), unawaited=[1, 2, 3])
+    assert all("measured" in outcome.log for outcome in found)
+    assert hosts[0].shell("ls -A /dev/shm; df --output=used /dev/shm").split() == ["Used", "0"]
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+@pytest.mark.parametrize("operation", ["all_reduce", "recv", "send"])
+def test_a_killed_member_is_named_with_no_inquiry(culprit, operation):
+    def main(rank):
+        comm, t = init_device_mesh("cpu", (3,)).comm(), torch.ones(2**20)
+        if rank == culprit:
+            if os.fork() == 0:  # Like a data loader's worker, it must not pass for its parent.
+                time.sleep(3)
+                os._exit(0)
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGKILL)
+        began = time.monotonic()
+        try:
+            comm.all_reduce(t) if operation == "all_reduce" else getattr(comm, operation)(
+                t, culprit
+            )
+        finally:
+            assert time.monotonic() - began < 3, "it was named only once its child had ended"
+
+    found = outcomes(3, main, unawaited=[culprit])
+    del found[culprit]
+    assert_all_raise(found, CommError, f"{operation} on .*rank {culprit} has died", (culprit,))
+
+
+@on_ranks(2)
+def test_a_waiting_rank_sleeps(rank):
+    comm = init_device_mesh("cpu", (2,)).comm()
+    comm.barrier(async_op=True).wait()
+    began = time.process_time()
+    time.sleep(2 * rank)
+    comm.barrier()
+    assert time.process_time() - began < 0.5
+
+
+@on_ranks(3)
+def test_members_that_disagree(rank):
+    odd, ones, large = rank == 1, torch.ones, 2**20
+    for call, message, ranks in [
+        (lambda c: c.all_reduce(ones(large if odd else 4)), "rank 1: all_reduce of 4194304", (1,)),
+        (lambda c: c.all_reduce(ones(4 if odd else large)), "rank 1: all_reduce of 16 b", (1,)),
+        (lambda c: c.all_reduce(ones(4).int() if odd else ones(4)), "sum of torch.int32", (1,)),
+        (lambda c: c.all_reduce(ones(4), "max" if odd else "sum"), "max of torch.float32", (1,)),
+        (lambda c: c.broadcast(ones(4), 2 * odd), "member 2 as its root", (1,)),
+        (lambda c: c.barrier() if odd else c.all_gather(ones(3), ones(1)), "1: barrier", (1,)),
+        (
+            lambda c: c.all_to_all(
+                ones(3), ones(3 + odd * large), [1] * 3, [1, 1, 1 + odd * large]
+            ),
+            "rank 1 sends 4194308 bytes to rank 2, which expects 4",
+            (1, 2),
+        ),
+    ]:
+        comm = init_device_mesh("cpu", (3,)).comm()
+        with pytest.raises(MismatchError, match=message) as caught:
+            call(comm)
+        assert caught.value.ranks == ranks
+    comm, memory = init_device_mesh("cpu", (3,)).comm(), torch.zeros(8)
+    if rank == 0:
+        comm.send(ones(8), 1)
+    elif odd:
+        with pytest.raises(MismatchError, match="rank 0 sends 32 bytes to rank 1, which expects 8"):
+            comm.recv(memory[:2], 0)
+        assert not memory.any()
+    dist.barrier()
