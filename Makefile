@@ -15,7 +15,7 @@ demo: $(DEMO_VENV)/ready
 		--nproc-per-node 4 examples/train.py $(if $(TEXT),--text "$$TEXT")
 
 test: $(VENV)/ready
-	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu"
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu and not sanitized"
 
 test-bridge: $(VENV)/ready
 	CUDA_VISIBLE_DEVICES= $(PYTEST) -m bridge
@@ -49,6 +49,7 @@ faults: $(VENV)/ready
 
 soak: $(VENV)/ready
 	$(BIN)/python tests/shm_soak.py
+	$(BIN)/pytest -m sanitized
 
 $(VENV)/ready: requirements-dev.txt pyproject.toml $(wildcard plugins/*/pyproject.toml) $(SHM_SOURCES)
 	$(PYTHON) -m venv $(VENV)

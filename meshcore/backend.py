@@ -220,6 +220,10 @@ class Transport(ABC):
     to each peer, and one receive from each peer.
     """
 
+    #: Whether it notices members whose calls differ. Calls on empty tensors, which are otherwise
+    #: skipped, then reach it too: a message as it is, and a collective as a barrier.
+    compares_calls: bool = False
+
     @abstractmethod
     def send(self, t: Tensor, dst: int, timeout: float) -> None:
         """Send a `torch.uint8` tensor. It may block until `dst` receives."""

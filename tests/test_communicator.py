@@ -8,6 +8,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import meshcore
 from meshcore import MeshError, UnsupportedError
@@ -86,6 +88,29 @@ def test_parameters_inference_tensors_and_dropped_work(rank):
     comm.barrier()
 
 
+@on_ranks(2)
+def test_tensors_that_wrap_others(rank):
+    mesh = meshcore.init_device_mesh("cpu", (2,))
+    comm, group = mesh.comm(), mesh.get_group()
+
+    def pending(*values):
+        return functional.all_reduce(torch.tensor(values), "sum", group)
+
+    comm.all_reduce(t := pending(1.0, 2.0))
+    assert type(t) is not torch.Tensor
+    assert t.tolist() == [4, 8]
+    comm.all_gather(out := pending(0.0, 0.0), pending(0.0, 1.0)[1:] + rank)
+    assert out.tolist() == [2, 3]
+    comm.reduce_scatter(part := pending(0.0), pending(1.0, 2.0))
+    assert part.tolist() == [4 * (rank + 1)]
+
+
+def _freed_tensor():
+    t = torch.ones(2)
+    t.untyped_storage().resize_(0)
+    return t
+
+
 def _inference_tensor():
     with torch.inference_mode():
         return torch.ones(2)
@@ -101,6 +126,8 @@ BAD_CALLS = [
     (lambda c: c.all_reduce(ones(2).cfloat(), "max"), UnsupportedError, "complex64"),
     (lambda c: c.all_reduce(ones(2, device="meta")), MeshError, "on meta.*tensors on cpu"),
     (lambda c: c.all_reduce(ones(2).to_sparse()), MeshError, "dense"),
+    (lambda c: c.all_reduce(_freed_tensor()), MeshError, "holds no values"),
+    (lambda c: c.all_reduce(FakeTensorMode().from_tensor(ones(2))), MeshError, "it is fake"),
     (lambda c: c.all_reduce(ones(1).expand(2)), MeshError, "expanded"),
     (lambda c: c.reduce(_inference_tensor(), 0), MeshError, "inference mode"),
     (lambda c: c.broadcast(ones(2), 3), MeshError, "from 0 to 1, got 3. Global rank 3 is src=1"),

@@ -33,11 +33,11 @@ def test_a_healthy_host():
 
 
 def test_settings_that_would_stop_a_job():
-    report = doctor("--json", code=1, GLOO_SOCKET_IFNAME="ib9", MESHCORE_CHECK="maybe")
-    check, interface = report["problems"]
-    assert "MESHCORE_CHECK must be 1 or 0" in check
+    report = doctor("--json", code=1, GLOO_SOCKET_IFNAME="ib9", MESHCORE_TIMEOUT="soon")
+    timeout, interface = report["problems"]
+    assert "MESHCORE_TIMEOUT must be a number" in timeout
     assert "'gloo' cannot connect: GLOO_SOCKET_IFNAME is 'ib9'" in interface
-    assert report["variables"] == {"MESHCORE_CHECK": "maybe", "GLOO_SOCKET_IFNAME": "ib9"}
+    assert report["variables"] == {"MESHCORE_TIMEOUT": "soon", "GLOO_SOCKET_IFNAME": "ib9"}
 
 
 @pytest.mark.parametrize(

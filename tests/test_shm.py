@@ -4,6 +4,8 @@ import functools
 import shutil
 import sys
 import sysconfig
+import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -82,6 +84,7 @@ def test_tensors_of_any_shape_and_address(rank):
     assert negated.tolist() == [-4]
 
 
+@pytest.mark.sanitized
 def test_the_c_code_under_sanitizers(tmp_path):
     need("gcc")
     source, package = ROOT / "plugins" / "shm", tmp_path / "meshcore_shm"
@@ -104,15 +107,41 @@ def test_the_c_code_under_sanitizers(tmp_path):
 
 
 @pytest.mark.bridge
+def test_its_name_in_init_process_group_twice_on_one_store(tmp_path):
+    def main(rank):
+        if RELEASE < (2, 14):
+            meshcore.register_with_torch()
+        store = dist.FileStore(str(tmp_path / "store"), -1)
+        for value in (1000.0, 1.0):
+            time.sleep(0.5 * (rank == 0))
+            dist.init_process_group("shm", store=store, rank=rank, world_size=2)
+            dist.all_reduce(t := torch.tensor([value]))
+            assert (t.item(), dist.get_backend()) == (2 * value, "shm")
+            dist.destroy_process_group()
+
+    run(2, main)
+
+
+@pytest.mark.bridge
 @on_ranks(2)
-def test_its_name_in_init_process_group(rank):
-    if RELEASE < (2, 14):
-        meshcore.register_with_torch()
-    dist.init_process_group("shm")
-    t = torch.tensor([rank + 1.0])
-    dist.all_reduce(t)
-    assert (t.item(), dist.get_backend()) == (3, "shm")
-    dist.destroy_process_group()
+def test_what_scripts_for_gloo_do_works_or_is_refused(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    group = mesh.get_group()
+    group.broadcast(t := torch.full((2,), float(rank)), 1).wait()
+    assert t.tolist() == [1, 1]
+    with pytest.raises(meshcore.UnsupportedError, match=r"no tags.*backend='gloo'"):
+        dist.send(t, 1 - rank, group, tag=7)
+    with pytest.raises(meshcore.MeshError, match="sparse gradients"):
+        dist.all_reduce(t.to_sparse(), group=group)
+    dist.monitored_barrier(mesh.get_cpu_group(share=False))
+
+    work = dist.irecv(t, 1 - rank, group)
+    with pytest.raises(RuntimeError, match=r"did not end within the 0\.1 s"):
+        work.wait(timedelta(seconds=0.1))
+    dist.barrier()
+    dist.send(torch.full((2,), 5.0), 1 - rank, group)
+    work.wait(timedelta(seconds=30))
+    assert t.tolist() == [5, 5]
 
 
 @pytest.mark.bridge

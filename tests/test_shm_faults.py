@@ -3,7 +3,9 @@
 import os
 import signal
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -159,6 +161,7 @@ def test_members_that_disagree(rank):
         (lambda c: c.all_reduce(ones(4 if odd else large)), "rank 1: all_reduce of 16 b", (1,)),
         (lambda c: c.all_reduce(ones(4).int() if odd else ones(4)), "sum of torch.int32", (1,)),
         (lambda c: c.all_reduce(ones(4), "max" if odd else "sum"), "max of torch.float32", (1,)),
+        (lambda c: c.all_reduce(ones(0 if odd else 4)), "rank 1: .* on empty tensors", (1,)),
         (lambda c: c.broadcast(ones(4), 2 * odd), "member 2 as its root", (1,)),
         (lambda c: c.barrier() if odd else c.all_gather(ones(3), ones(1)), "1: barrier", (1,)),
         (
@@ -181,3 +184,59 @@ def test_members_that_disagree(rank):
             comm.recv(memory[:2], 0)
         assert not memory.any()
     dist.barrier()
+
+
+@on_ranks(2)
+def test_an_empty_message_is_a_message(rank):
+    comm = init_device_mesh("cpu", (2,)).comm()
+    if rank == 0:
+        for size in (0, 0, 2):
+            comm.send(torch.ones(size), 1)
+    else:
+        comm.recv(torch.ones(0), 0)
+        with pytest.raises(MismatchError, match="sends 0 bytes to rank 1, which expects 8"):
+            comm.recv(torch.ones(2), 0)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_calls_that_overlap_on_one_rank(rank):
+    comm, tensors = init_device_mesh("cpu", (2,)).comm(), [torch.ones(1), torch.full((1,), 9.0)]
+    comm.all_reduce(torch.full((1,), 1000.0))  # What a call that did not wait would find.
+    if rank == 0:
+        second = threading.Timer(0.3, comm.all_reduce, tensors[1:])
+        second.start()
+        comm.all_reduce(tensors[0])
+        second.join()
+    else:
+        time.sleep(1.5)
+        for t in tensors:
+            comm.all_reduce(t)
+    assert tensors == [2, 18]
+
+    if rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: comm.all_reduce(tensors[1]))
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(CommError, match="a signal handler used the group in the middle"):
+            comm.all_reduce(tensors[0])
+    dist.barrier()
+
+
+def test_members_that_are_threads_of_one_process():
+    store = dist.HashStore()
+
+    def member(rank):
+        with meshcore.World(store, rank, 3, device="cpu", timeout=30) as world:
+            comm, t = (
+                init_device_mesh("cpu", (3,), backend="shm", world=world).comm(),
+                torch.ones(1),
+            )
+            if rank == 1:
+                time.sleep(1)  # Meanwhile rank 2 closes.
+                comm.send(t + 6, 0)
+            elif rank == 0:
+                comm.recv(t, 1)
+        return t.item()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(member, range(3))) == [7, 1, 1]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from meshcore._shapes import as_integer
+from meshcore._torch.compat import holds_values, wraps_another
 from meshcore._wording import listed
 from meshcore.errors import MeshError
 
@@ -19,13 +20,25 @@ def check_tensor(t: object, name: str, devices: Collection[torch.device] | None)
         if hasattr(t, "to_local"):
             raise MeshError(f"{name} must be a plain tensor. Pass the DTensor's to_local().")
     if t.layout is not torch.strided or t.is_nested or t.is_quantized:
-        raise MeshError(f"{name} must be a dense tensor, not sparse, nested or quantized.")
+        raise MeshError(
+            f"{name} must be a dense tensor, not sparse, nested or quantized. Convert it, or for "
+            "sparse gradients give torch a group with backend='gloo'."
+        )
     if devices is not None and t.device not in devices:
         raise MeshError(
             f"{name} is on {t.device}, but this communicator carries tensors on "
             f"{listed(sorted(map(str, devices)))}. Move it there"
             + (", or use get_cpu_group()." if t.is_cpu else ".")
         )
+    if devices is not None and t.numel() and not _has_memory(t):
+        raise MeshError(
+            f"{name} holds no values: it is fake, or its storage was freed. "
+            "For a dry run, use World.simulated."
+        )
+
+
+def _has_memory(t: Tensor) -> bool:
+    return holds_values(t) and (wraps_another(t) or bool(t.data_ptr()))
 
 
 def check_writable(t: Tensor, name: str) -> None:

@@ -76,7 +76,7 @@ class Channel:
         self.closed = False
         #: Gloo drops a message whose `Work` is freed, so they are kept until awaited.
         self.unawaited: set[Work] = set()
-        self.on_release: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []
 
     @property
     def failed(self) -> bool:
@@ -143,6 +143,8 @@ class Channel:
             if isinstance(cause, (*_BROKEN, *_DIAGNOSED)):
                 raise copy.copy(self.ending) from cause
             raise cause
+        # An asynchronous call that failed unawaited brings down the next one, and is the cause.
+        self.ledger.waiting = call = self.connection.failed_call or call
         what = f"{call[0]} on {self.ledger.describe()}"
         if isinstance(cause, _DIAGNOSED) and cause.ranks:
             self.ending = known = type(cause)(f"{what} failed.\n{cause}", ranks=cause.ranks)
@@ -192,6 +194,8 @@ class Channel:
 
     def mark_closed(self) -> None:
         self.closed = True
+        for let_go in self.on_close:
+            let_go()
         self.ending = ClosedError(
             f"The communicator of {self.ledger.describe()} is closed. Make a new mesh, and take "
             "the communicator from that."
@@ -199,6 +203,4 @@ class Channel:
 
     def release(self) -> None:
         self.unawaited.clear()
-        for let_go in self.on_release:
-            let_go()
         self.connection.release()

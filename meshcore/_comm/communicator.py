@@ -81,8 +81,7 @@ class Communicator:
 
     def barrier(self, *, async_op: bool = False) -> Work | None:
         """Wait until every member has called it."""
-        issue = self._channel.connection.issue
-        return self._collective("barrier", lambda staging: issue("barrier"), async_op)
+        return self._collective("barrier", self._barrier, async_op)
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         """Reduce `t` in place. Every member gets the same bits."""
@@ -261,13 +260,19 @@ class Communicator:
         def job(staging: Staging) -> Any:
             return self._lower.move(staging, "send", None, staging.read(t), dst)
 
-        return self._channel.message(operation, job if t.numel() else _nothing, dst, None, async_op)
+        return self._channel.message(operation, self._unless_empty(t, job), dst, None, async_op)
 
     def _recv(self, operation: str, t: Tensor, src: int, async_op: bool) -> Any:
         def job(staging: Staging) -> Any:
             return self._lower.move(staging, "recv", staging.write(t), None, src)
 
-        return self._channel.message(operation, job if t.numel() else _nothing, None, src, async_op)
+        return self._channel.message(operation, self._unless_empty(t, job), None, src, async_op)
+
+    def _unless_empty(self, t: Tensor, job: Job) -> Job:
+        return job if t.numel() or self._channel.connection.compares_calls else _nothing
+
+    def _barrier(self, staging: Staging) -> Any:
+        return self._channel.connection.issue("barrier")
 
     def _keep(self, out: Tensor, t: Tensor, async_op: bool) -> Work | None:
         """`sendrecv` in a ring of one."""
@@ -294,7 +299,7 @@ class Communicator:
                 {"operation": operation, "shape": shape, "dtype": dtype, "op": op, "root": root}
             )
         if part is not None and not part.numel():
-            job = _nothing
+            job = self._barrier if self._channel.connection.compares_calls else _nothing
         return self._channel.collective(operation, job, async_op)
 
     def _compare(self, claim: dict[str, Any], counts: list[list[int]] | None = None) -> None:

@@ -20,6 +20,10 @@ Direct = Callable[[Any, Any, int, float], None]
 
 class Connection(ABC):
     uses_addresses = False
+    #: As in `Transport`.
+    compares_calls = False
+    #: The first call that failed in the background.
+    failed_call: Call | None = None
 
     def __init__(self, backend: Backend, spec: GroupSpec) -> None:
         self.backend = backend

@@ -21,7 +21,7 @@ class _Directs(dict[Any, Direct | None]):
     def __init__(self, channel: Channel, operation: str) -> None:
         self._channel = channel
         self._operation = operation
-        channel.on_release.append(self.clear)  # The calls keep the backend alive.
+        channel.on_close.append(self.clear)  # The calls keep the backend alive.
 
     def __missing__(self, key: Any) -> Direct | None:
         dtype, op = key if isinstance(key, tuple) else (key, None)

@@ -1,15 +1,15 @@
 """Turns users' tensors into the flat, contiguous ones that backends get."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from meshcore._torch.compat import holds_values
+from meshcore._torch.compat import holds_values, wraps_another
 
 
 def _is_dense(t: Tensor) -> bool:
-    return t.is_contiguous() and not t.is_conj() and not t.is_neg()
+    return t.is_contiguous() and not (t.is_conj() or t.is_neg() or wraps_another(t))
 
 
 def _flat(t: Tensor) -> Tensor:
@@ -20,7 +20,13 @@ def _flat(t: Tensor) -> Tensor:
 
 
 def _copy(t: Tensor) -> Tensor:
-    return t.new_empty(t.shape).copy_(t.detach())
+    return _blank(t, t.shape).copy_(t.detach())
+
+
+def _blank(like: Tensor, shape: Sequence[int]) -> Tensor:
+    if wraps_another(like):
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+    return like.new_empty(shape)
 
 
 def apart_from(out: Tensor, t: Tensor) -> Tensor:
@@ -53,7 +59,7 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
 
     def write(self, t: Tensor) -> Tensor:
         """A buffer whose contents end up in `t`."""
-        return _flat(t) if _is_dense(t) else self._delivered_to(t, t.new_empty(t.numel()))
+        return _flat(t) if _is_dense(t) else self._delivered_to(t, _blank(t, [t.numel()]))
 
     def update(self, t: Tensor) -> Tensor:
         """A buffer with the values of `t`, whose contents end up in `t`."""

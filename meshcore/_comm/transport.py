@@ -36,6 +36,7 @@ class TransportConnection(Connection):
     def __init__(self, backend: Backend, spec: GroupSpec, transport: Transport) -> None:
         super().__init__(backend, spec)
         self._transport = transport
+        self.compares_calls = transport.compares_calls
         self._is_native = cache(self.is_native)
         whole = all(self.is_native(*needed) for needed in _SELF_SUFFICIENT)
         self._framing = None if whole else Framing(transport, spec.size)
@@ -88,7 +89,7 @@ class TransportConnection(Connection):
             raise self._failure
         lane = self._lane_of(call)
         if async_op or lane.unfinished:
-            return lane.submit(self._for_another_thread(job))
+            return lane.submit(self._for_another_thread(call, job))
         _run(job)
         return None
 
@@ -109,7 +110,7 @@ class TransportConnection(Connection):
             return self._receives[src]
         return self._collectives if dst is None else self._sends[dst]
 
-    def _for_another_thread(self, job: Job) -> Callable[[], None]:
+    def _for_another_thread(self, call: Call, job: Job) -> Callable[[], None]:
         """Carry over the calling thread's device and inference mode, and wait for its stream."""
         inference = torch.is_inference_mode_enabled()
         self._drain_stream()
@@ -124,7 +125,7 @@ class TransportConnection(Connection):
                 with contextlib.nullcontext() if alike else torch.inference_mode(inference):
                     _run(job)
             except BaseException as error:
-                self._failure = self._failure or error
+                self._failure, self.failed_call = self._failure or error, self.failed_call or call
                 self.backlog = [error]
                 raise
             self._drain_stream()

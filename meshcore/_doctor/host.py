@@ -81,7 +81,7 @@ def _judge_backends(report: Report) -> None:
     elif serving <= {"local", "shm"}:
         report["warnings"].append("Only 'shm' is usable, so a job must stay on one host.")
     for row in report["backends"]:
-        if row["failure"]:
+        if row["failure"] not in (None, *report["problems"]):
             report["problems"].append(f"{row['name']!r} cannot connect: {row['failure']}")
 
 

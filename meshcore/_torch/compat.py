@@ -72,6 +72,12 @@ def holds_values(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and not hasattr(tensor, "fake_mode")
 
 
+def wraps_another(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in some inner tensor, as with a functional collective's result."""
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return dispatches and holds_values(tensor)
+
+
 @uses_private_names
 def read_reduce_op(op: Any) -> tuple[str, Any] | None:
     """The name and the PREMUL_SUM factor of a `ReduceOp`, or None if `op` is something else."""

@@ -3,6 +3,7 @@
 Import this module only on a torch that has `torch.distributed`.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -34,6 +35,8 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
             self.wait()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            self._await_end(timeout.total_seconds())
         for work in self._works:
             work.wait()
         if self._finish is not None:
@@ -41,6 +44,13 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
                 self._finish()
             self._finish = None
         return True
+
+    def _await_end(self, seconds: float) -> None:
+        began = time.monotonic()
+        while not all(work._ended() for work in self._works):
+            if (waited := time.monotonic() - began) >= seconds:
+                raise RuntimeError(f"The operation did not end within the {seconds:g} s given.")
+            time.sleep(min(waited / 8, 0.01))
 
     def is_completed(self) -> bool:
         return all(work._ended() for work in self._works) and self.wait()
@@ -59,6 +69,11 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
         else:
             ended.set_result(None)
         return future
+
+
+def _as_list(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+    """`ProcessGroup` also has forms that take a bare tensor."""
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def _in_background(options: Any) -> bool:
@@ -102,12 +117,13 @@ class _Operations:
         return _Work([self._comm.barrier(async_op=_in_background(opts))], [], None)
 
     def broadcast(self, tensors: list[Tensor], opts: Any = None) -> _Work:
-        root, background = getattr(opts, "rootRank", 0), _in_background(opts)
+        root = opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
+        tensors, background = _as_list(tensors), _in_background(opts)
         works = [self._comm.broadcast(t, root, async_op=background) for t in tensors]
         return _Work(works, tensors, None)
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> _Work:
-        op, background = _reduction(opts), _in_background(opts)
+        tensors, op, background = _as_list(tensors), _reduction(opts), _in_background(opts)
         works = [self._comm.all_reduce(t, op, async_op=background) for t in tensors]
         return _Work(works, tensors, None)
 
@@ -183,10 +199,19 @@ class _Operations:
         return _Work([work], outs, None)
 
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> _Work:
+        self._refuse(tag)
         return _Work([self._comm.send(t, dst, async_op=True) for t in tensors], tensors, None)
 
     def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> _Work:
+        self._refuse(tag)
         return _Work([self._comm.recv(t, src, async_op=True) for t in tensors], tensors, None)
+
+    def _refuse(self, tag: int) -> None:
+        if tag:
+            raise UnsupportedError(
+                f"{self._comm.backend!r} has no tags, as messages match in order, got tag={tag}. "
+                "Leave the tag out, or give this dimension backend='gloo'."
+            )
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> _Work:
         raise UnsupportedError(f"{self._comm.backend!r} cannot receive from any rank. Pass src.")

@@ -94,13 +94,18 @@ class Peers:
                 self._meeting = None
 
     def _calls_made(self) -> int:
-        ledgers = (channel.ledger for channel in self._channels())
-        return sum(ledger.calls() for ledger in ledgers)
+        return sum(
+            c.ledger.calls() + (c.connection.operations_issued() or 0) for c in self._channels()
+        )
+
+    def _meeting_in_force(self) -> Meeting | None:
+        """A failed meeting explains this rank's absence elsewhere, until it makes another call."""
+        meeting, calls = self._meeting, self._calls_at_failure
+        return meeting if calls is None or calls == self._calls_made() else None
 
     def _describe_activity(self, store: Any) -> State:
         state = activity.describe_groups(self._channels())
-        # A failed meeting explains this rank's absence elsewhere, until it makes another call.
-        if (meeting := self._meeting) and self._calls_at_failure in (None, self._calls_made()):
+        if meeting := self._meeting_in_force():
             state["waits"][:0] = meeting.describe_wait(store)
             if meeting.finding:
                 state["finding"] = meeting.finding
@@ -195,6 +200,8 @@ class Peers:
     def announce_departure(self, crash: BaseException | None, *, abort: bool) -> None:
         """From now on, tell whoever asks that this rank is leaving, and why."""
         self._leaving.set()
+        # Aborting a group can count as a call.
+        self._meeting, self._calls_at_failure = self._meeting_in_force(), None
         if self._presence is not None:
             self._crash = crash
             reason = "aborted its world" if abort else "closed its world, or ended"

@@ -48,6 +48,8 @@ def _create(name: str, request: Any, given_options: object) -> Any:
     choice = Choice(name, Options(timeout=request.timeout)).overridden((name, given_options))
     rank, size, store = request.group_rank, request.group_size, request.store
     address = stores.network_address(store)
+    # torch uses a group's name again after destroy_process_group, on a store that may live on.
+    store = stores.prefixed(f"meshcore/{store.add(f'meshcore/lives/{rank}', 1)}", store)
     exchange = partial(_exchange, store, rank, size, choice.timeout)
     spec = GroupSpec(
         ranks=tuple(request.global_ranks_in_group or range(size)),
@@ -85,7 +87,7 @@ def _exchange(
     store: Any, rank: int, size: int, timeout: timedelta, topic: str, own: str | None
 ) -> list[str | None]:
     """Every member's word on a topic."""
-    keys = [f"meshcore/{topic}/{member}" for member in range(size)]
+    keys = [f"{topic}/{member}" for member in range(size)]
     store.set(keys[rank], json.dumps(own))
     store.wait(keys, timeout)
     return list(map(json.loads, store.multi_get(keys)))

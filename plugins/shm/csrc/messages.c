@@ -22,17 +22,18 @@ enum outcome send_message(struct call *call, const char *data, size_t bytes, int
     const struct group *group = call->group;
     struct ring *ring = ring_between(group, group->rank, receiver);
     uint32_t written = atomic_load_explicit(&ring->written.value, memory_order_relaxed);
-    for (size_t at = 0; at < bytes;) {
+    size_t at = 0;
+    do {
         uint32_t header = at ? 0 : LINE;
         size_t length = next_piece(group, written + header, bytes - at);
         uint32_t taken = header + (uint32_t)whole_lines(length);
         uint32_t must_be_read = written + taken - (uint32_t)group->ring_bytes;
         if (!await_count(&call->waiter, &ring->read, must_be_read, receiver)) return GAVE_UP;
         if (header) memcpy(ring->data + offset_of(group, written), &(uint64_t){bytes}, 8);
-        memcpy(ring->data + offset_of(group, written + header), data + at, length);
+        if (length) memcpy(ring->data + offset_of(group, written + header), data + at, length);
         advance(&ring->written, taken, written += taken);
         at += length;
-    }
+    } while (at < bytes);
     return DONE;
 }
 
@@ -40,7 +41,8 @@ enum outcome receive_message(struct call *call, char *data, size_t bytes, int se
     const struct group *group = call->group;
     struct ring *ring = ring_between(group, sender, group->rank);
     uint32_t read = atomic_load_explicit(&ring->read.value, memory_order_relaxed);
-    for (size_t at = 0; at < bytes;) {
+    size_t at = 0;
+    do {
         /* The sender makes a whole piece visible at once. */
         if (!await_count(&call->waiter, &ring->written, read + LINE, sender)) return GAVE_UP;
         uint32_t header = at ? 0 : LINE;
@@ -51,9 +53,9 @@ enum outcome receive_message(struct call *call, char *data, size_t bytes, int se
         }
         size_t length = next_piece(group, read + header, bytes - at);
         uint32_t taken = header + (uint32_t)whole_lines(length);
-        memcpy(data + at, ring->data + offset_of(group, read + header), length);
+        if (length) memcpy(data + at, ring->data + offset_of(group, read + header), length);
         advance(&ring->read, taken, read += taken);
         at += length;
-    }
+    } while (at < bytes);
     return DONE;
 }

@@ -1,12 +1,21 @@
 /* The Python side of the C code. _native.pyi describes it. */
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
-#include <string.h>
+#include <pthread.h>
 
 #include "group.h"
 
+/* Lets one call at a time at the slots, or at one end of a ring. */
+struct gate {
+    pthread_mutex_t mutex;
+    /* After a call that failed, the counts no longer match the other members'. */
+    bool out_of_step;
+};
+
 typedef struct {
     PyObject_HEAD
+    /* For collectives, for sends to each member, and for receives from each. */
+    struct gate collectives, sends[MOST_MEMBERS], receives[MOST_MEMBERS];
     struct group group;
     Py_buffer memory;
     PyObject *judge;
@@ -17,6 +26,7 @@ typedef struct {
 struct python_call {
     struct call call;
     Member *member;
+    struct gate *gate;
     PyThreadState *thread;
 };
 
@@ -40,9 +50,18 @@ static bool gives_up(struct waiter *waiter, int member, bool overdue, struct cou
     return failed;
 }
 
-static struct python_call begin(Member *self, double timeout) {
-    struct call call = {.waiter = {timeout, 0, self->crowded, gives_up}, .group = &self->group};
-    return (struct python_call){call, self, PyEval_SaveThread()};
+/* Releases the GIL and takes the gate, or sets an exception. */
+static bool begin(struct python_call *self, Member *member, struct gate *gate, double timeout) {
+    struct call call = {.waiter = {timeout, 0, member->crowded, gives_up}, .group = &member->group};
+    *self = (struct python_call){call, member, gate, PyEval_SaveThread()};
+    bool nested = pthread_mutex_lock(&gate->mutex) != 0;
+    if (!nested && !gate->out_of_step) return true;
+    if (!nested) pthread_mutex_unlock(&gate->mutex);
+    PyEval_RestoreThread(self->thread);
+    PyErr_SetString(PyExc_RuntimeError,
+                    nested ? "a signal handler used the group in the middle of another call"
+                           : "an earlier call on the group failed");
+    return false;
 }
 
 static PyObject *claims_of(const struct group *group) {
@@ -59,6 +78,8 @@ static PyObject *claims_of(const struct group *group) {
 static PyObject *finish(struct python_call *self, enum outcome outcome) {
     const struct call *call = &self->call;
     PyObject *judge = self->member->judge;
+    self->gate->out_of_step = outcome != DONE;
+    pthread_mutex_unlock(&self->gate->mutex);
     PyEval_RestoreThread(self->thread);
     if (outcome == DONE) Py_RETURN_NONE;
     if (outcome == CLAIMS_DIFFER)
@@ -98,8 +119,13 @@ static PyObject *member_collective(Member *self, PyObject *const *given, Py_ssiz
         return refuse("no such reduction");
     bool rooted = operation == BROADCAST || operation == SCATTER;
     if (root < (rooted ? 0 : EVERY_MEMBER) || root >= self->group.size) return refuse("no such root");
+    bool is_root = root == self->group.rank;
+    bool has_out = operation != BARRIER && (operation != GATHER || is_root);
+    bool has_in = operation >= ALL_GATHER && (operation != SCATTER || is_root);
+    if ((has_out && !out) || (has_in && !in)) return refuse("a tensor has no memory");
 
-    struct python_call python = begin(self, timeout);
+    struct python_call python;
+    if (!begin(&python, self, &self->collectives, timeout)) return NULL;
     struct call *call = &python.call;
     switch (claim.operation) {
     case BROADCAST: return finish(&python, broadcast(call, claim, out));
@@ -128,7 +154,8 @@ static PyObject *member_all_to_all(Member *self, PyObject *arguments) {
         !read_sizes(out_counts, self->group.size, (uint64_t)itemsize, out_bytes) ||
         !read_sizes(in_counts, self->group.size, (uint64_t)itemsize, in_bytes))
         return NULL;
-    struct python_call python = begin(self, timeout);
+    struct python_call python;
+    if (!begin(&python, self, &self->collectives, timeout)) return NULL;
     return finish(&python, all_to_all(&python.call, (char *)out, (char *)in, out_bytes, in_bytes));
 }
 
@@ -141,9 +168,24 @@ static PyObject *member_message(Member *self, PyObject *const *given, Py_ssize_t
     long peer = values[3];
     if (peer < 0 || peer >= self->group.size || peer == self->group.rank)
         return refuse("no such peer");
-    struct python_call python = begin(self, timeout);
+    if (bytes && !data) return refuse("a tensor has no memory");
+    struct python_call python;
+    if (!begin(&python, self, &(values[0] ? self->sends : self->receives)[peer], timeout))
+        return NULL;
     return finish(&python, values[0] ? send_message(&python.call, data, bytes, (int)peer)
                                      : receive_message(&python.call, data, bytes, (int)peer));
+}
+
+static void open_gates(Member *self) {
+    pthread_mutexattr_t kind;
+    pthread_mutexattr_init(&kind);
+    pthread_mutexattr_settype(&kind, PTHREAD_MUTEX_ERRORCHECK); /* It refuses its own holder. */
+    pthread_mutex_init(&self->collectives.mutex, &kind);
+    for (int peer = 0; peer < self->group.size; peer++) {
+        pthread_mutex_init(&self->sends[peer].mutex, &kind);
+        pthread_mutex_init(&self->receives[peer].mutex, &kind);
+    }
+    pthread_mutexattr_destroy(&kind);
 }
 
 static PyObject *member_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -158,6 +200,7 @@ static PyObject *member_new(PyTypeObject *type, PyObject *arguments, PyObject *k
             (size_t)self->memory.len >= lay_out(NULL, rank, size).total_bytes) {
             self->group = lay_out(self->memory.buf, rank, size);
             self->crowded = crowded;
+            open_gates(self);
             self->judge = Py_NewRef(judge);
             return (PyObject *)self;
         }

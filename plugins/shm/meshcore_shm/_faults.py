@@ -58,7 +58,7 @@ class Judge:
 
 def _describe(claim: _Claim) -> str:
     operation, nbytes, root, dtype, op = claim
-    words = [OPERATIONS[operation]]
+    words = [OPERATIONS[operation].replace("barrier", "barrier, or a call on empty tensors")]
     words += [f"of {nbytes} bytes"] * bool(nbytes)
     words += [f"({OPS[op]} of {DTYPES[dtype]})"] * (op != NONE)
     words += [f"with member {root} as its root"] * (root != NONE)

@@ -4,12 +4,14 @@ The first member makes it, and the others open it through that member's /proc en
 """
 
 import fcntl
+import functools
 import json
 import mmap
 import os
 import shutil
 import struct
-from typing import Any
+import threading
+import weakref
 
 from meshcore import GroupSpec
 
@@ -26,21 +28,35 @@ class NotSharedError(Exception):
         self.is_own = is_own
 
 
+class _Mapping:
+    """Closing any descriptor of a file drops all of a process's locks on it. So members that are
+    threads of one process share this."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+    @functools.cached_property
+    def memory(self) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+
+_mappings: weakref.WeakValueDictionary[str, _Mapping] = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
 class Segment:
     """A member holds a lock on one byte, which the kernel lets go however the process ends.
 
     A forked child, such as a data loader's worker, does not inherit such a lock.
     """
 
-    def __init__(self, file: Any, rank: int) -> None:
-        self._file = file
+    def __init__(self, mapping: _Mapping, rank: int) -> None:
+        self._mapping = mapping
         self._rank = rank
-        self._map = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self._map = mapping.memory
         self.memory = memoryview(self._map)[_MARKS:]
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
-
-    def __del__(self) -> None:
-        self._file.close()
+        fcntl.lockf(mapping.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
 
     def leave(self) -> None:
         self._map[self._rank] = 1
@@ -51,7 +67,7 @@ class Segment:
     def has_died(self, member: int) -> bool:
         # This kind of query also sees the locks of members that are threads of this process.
         query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, member, 1, 0)
-        kind, *_ = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, query))
+        kind, *_ = _FLOCK.unpack(fcntl.fcntl(self._mapping.descriptor, fcntl.F_OFD_GETLK, query))
         return kind == fcntl.F_UNLCK and not self.has_left(member)
 
 
@@ -69,7 +85,12 @@ def share(spec: GroupSpec, nbytes: int) -> Segment:
         # In another container the same path can lead to some other process's file.
         if _identity(os.stat(offer["path"])) != offer["identity"]:
             raise FileNotFoundError
-        return Segment(open(offer["path"], "r+b", buffering=0), spec.rank)
+        with _opening:
+            mapping = _mappings.get(offer["identity"]) or _Mapping(
+                os.open(offer["path"], os.O_RDWR)
+            )
+            _mappings[offer["identity"]] = mapping
+            return Segment(mapping, spec.rank)
     except OSError as error:
         raise NotSharedError(
             f"rank {spec.ranks[spec.rank]} cannot open the memory of rank {spec.ranks[0]} "
@@ -79,20 +100,18 @@ def share(spec: GroupSpec, nbytes: int) -> Segment:
 
 def _offer(spec: GroupSpec, nbytes: int) -> Segment:
     try:
-        file = open(os.open(_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600), "r+b", buffering=0)  # noqa: SIM115
-        try:
-            # With every page taken now, a full /dev/shm is an error here, and no SIGBUS later.
-            os.posix_fallocate(file.fileno(), 0, nbytes)
-            segment = Segment(file, 0)
-        except OSError:
-            file.close()
-            raise
+        mapping = _Mapping(os.open(_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600))
+        # With every page taken now, a full /dev/shm is an error here, and no SIGBUS later.
+        os.posix_fallocate(mapping.descriptor, 0, nbytes)
+        segment = Segment(mapping, 0)
     except OSError as error:
         refusal = _explain_shortage(error, nbytes)
         _publish(spec, {"refusal": refusal})
         raise NotSharedError(refusal) from None
-    path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-    _publish(spec, {"path": path, "identity": _identity(os.fstat(file.fileno())), "bytes": nbytes})
+    identity = _identity(os.fstat(mapping.descriptor))
+    _mappings[identity] = mapping
+    path = f"/proc/{os.getpid()}/fd/{mapping.descriptor}"
+    _publish(spec, {"path": path, "identity": identity, "bytes": nbytes})
     return segment
 
 
@@ -101,8 +120,8 @@ def _publish(spec: GroupSpec, offer: dict[str, object]) -> None:
         spec.store.set("segment", json.dumps(offer))
 
 
-def _identity(status: os.stat_result) -> list[int]:
-    return [status.st_dev, status.st_ino]
+def _identity(status: os.stat_result) -> str:
+    return f"{status.st_dev}:{status.st_ino}"
 
 
 def _explain_shortage(error: OSError, nbytes: int) -> str:

@@ -20,6 +20,8 @@ class _Closed:
 
 
 class ShmTransport(Transport):
+    compares_calls = True
+
     def __init__(self, spec: GroupSpec, segment: Segment) -> None:
         crowded = spec.size > (os.cpu_count() or 1)
         judge = Judge(segment, spec.ranks, spec.rank)

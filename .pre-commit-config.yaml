@@ -1,0 +1,10 @@
+# The Makefile pins the linters, so that a commit and CI are judged alike.
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff, mypy and import-linter
+        entry: make lint
+        language: system
+        pass_filenames: false
+        types_or: [python, pyi, toml]
