@@ -90,7 +90,13 @@ def test_the_c_code_under_sanitizers(tmp_path):
     source, package = ROOT / "plugins" / "shm", tmp_path / "meshcore_shm"
     shutil.copytree(source / "meshcore_shm", package, ignore=shutil.ignore_patterns("*.so"))
     flags = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    flags += ["-Wall", "-Wextra", "-Werror", f"-I{sysconfig.get_path('include')}"]
+    flags += [
+        "-fvisibility=hidden",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        f"-I{sysconfig.get_path('include')}",
+    ]
     execute(
         ["gcc", "-shared", "-fPIC", *flags, *source.glob("csrc/*.c"), "-o", package / "_native.so"]
     )
