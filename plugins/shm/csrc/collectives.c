@@ -93,7 +93,8 @@ enum outcome gather(struct call *call, struct claim claim, char *out, const char
 /* Puts a piece of each other member's part of `in` into that member's share of the slot. */
 static void deal(const struct group *group, const char *in, size_t part, size_t at, size_t length) {
     EACH_OTHER(member) {
-        memcpy(outbox(group) + (size_t)member * group->share, in + (size_t)member * part + at, length);
+        memcpy(outbox(group) + (size_t)member * group->share, in + (size_t)member * part + at,
+               length);
     }
 }
 
@@ -119,15 +120,16 @@ enum outcome reduce_scatter(struct call *call, struct claim claim, char *out, co
         size_t length = overlap(claim.bytes, at, group->share);
         deal(group, in, claim.bytes, at, length);
         STEP(call, at ? NULL : &claim);
-        fold_inboxes(group, claim, out + at, NULL, in + rank * claim.bytes + at, rank * group->share,
-                     length);
+        fold_inboxes(group, claim, out + at, NULL, in + rank * claim.bytes + at,
+                     rank * group->share, length);
     }
     return DONE;
 }
 
 /* Takes the next slot's first lines back from their readers, while the caller runs Python. */
 static void reclaim_outbox(const struct group *group, size_t bytes) {
-    for (char *line = outbox(group) - LINE; line < outbox(group) + smaller(bytes, 2048); line += LINE)
+    for (char *line = outbox(group) - LINE; line < outbox(group) + smaller(bytes, 2048);
+         line += LINE)
 #ifdef __x86_64__
         __asm__ volatile("prefetchw %0" : : "m"(*line));
 #else
@@ -243,7 +245,8 @@ enum outcome all_to_all(struct call *call, char *out, const char *in, const uint
         EACH_MEMBER(member) {
             size_t length = overlap(in_bytes[member], at, share);
             if (member == group->rank) own_start = start;
-            else if (length) memcpy(outbox(group) + (size_t)member * share, in + start + at, length);
+            else if (length)
+                memcpy(outbox(group) + (size_t)member * share, in + start + at, length);
             start += in_bytes[member];
         }
         STEP(call, at ? NULL : &claim);

@@ -40,7 +40,8 @@ static bool gives_up(struct waiter *waiter, int member, bool overdue, struct cou
     struct python_call *self = (struct python_call *)waiter;
     PyEval_RestoreThread(self->thread);
     if (PyErr_CheckSignals() == 0) {
-        PyObject *error = PyObject_CallMethod(self->member->judge, "obstacle", "ii", member, overdue);
+        PyObject *error =
+            PyObject_CallMethod(self->member->judge, "obstacle", "ii", member, overdue);
         /* A member that did its part and then left, all since the last look, is no obstacle. */
         if (error == Py_None || has_reached(counter, target)) Py_XDECREF(error);
         else raise_instance(error);
@@ -83,7 +84,8 @@ static PyObject *finish(struct python_call *self, enum outcome outcome) {
     PyEval_RestoreThread(self->thread);
     if (outcome == DONE) Py_RETURN_NONE;
     if (outcome == CLAIMS_DIFFER)
-        raise_instance(PyObject_CallMethod(judge, "different_calls", "(N)", claims_of(call->group)));
+        raise_instance(
+            PyObject_CallMethod(judge, "different_calls", "(N)", claims_of(call->group)));
     if (outcome == SIZES_DIFFER)
         raise_instance(PyObject_CallMethod(judge, "different_sizes", "iiKK", call->sender,
                                            call->receiver, (unsigned long long)call->sent,
@@ -96,7 +98,7 @@ static PyObject *refuse(const char *complaint) {
     return NULL;
 }
 
-/* Reads `integers` integers and then a timeout. PyArg_ParseTuple would double a small call's cost. */
+/* Reads some integers and then a timeout, more quickly than PyArg_ParseTuple. */
 static bool read_arguments(PyObject *const *given, Py_ssize_t count, int integers, long *out,
                            double *timeout) {
     if (count != integers + 1) return refuse("wrong number of arguments");
@@ -109,7 +111,8 @@ static PyObject *member_collective(Member *self, PyObject *const *given, Py_ssiz
     long values[6];
     double timeout;
     if (!read_arguments(given, count, 6, values, &timeout)) return NULL;
-    long operation = values[0], root = values[operation == BROADCAST ? 4 : 1], reduction = values[2];
+    long operation = values[0], reduction = values[2];
+    long root = values[operation == BROADCAST ? 4 : 1];
     char *out = (char *)values[3], *in = (char *)values[4];
     struct claim claim = {(uint64_t)values[5], (int32_t)operation, (int32_t)root, -1, -1};
     bool reduces = claim.operation == ALL_REDUCE || claim.operation == REDUCE ||
@@ -118,7 +121,8 @@ static PyObject *member_collective(Member *self, PyObject *const *given, Py_ssiz
     if (reduces && !is_valid((struct reduction){claim.type, claim.op}, claim.bytes))
         return refuse("no such reduction");
     bool rooted = operation == BROADCAST || operation == SCATTER;
-    if (root < (rooted ? 0 : EVERY_MEMBER) || root >= self->group.size) return refuse("no such root");
+    if (root < (rooted ? 0 : EVERY_MEMBER) || root >= self->group.size)
+        return refuse("no such root");
     bool is_root = root == self->group.rank;
     bool has_out = operation != BARRIER && (operation != GATHER || is_root);
     bool has_in = operation >= ALL_GATHER && (operation != SCATTER || is_root);
@@ -150,7 +154,8 @@ static PyObject *member_all_to_all(Member *self, PyObject *arguments) {
     PyObject *out_counts, *in_counts;
     double timeout;
     uint64_t out_bytes[MOST_MEMBERS], in_bytes[MOST_MEMBERS];
-    if (!PyArg_ParseTuple(arguments, "llOOld", &out, &in, &out_counts, &in_counts, &itemsize, &timeout) ||
+    if (!PyArg_ParseTuple(arguments, "llOOld", &out, &in, &out_counts, &in_counts, &itemsize,
+                          &timeout) ||
         !read_sizes(out_counts, self->group.size, (uint64_t)itemsize, out_bytes) ||
         !read_sizes(in_counts, self->group.size, (uint64_t)itemsize, in_bytes))
         return NULL;

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 enum { SPINS = 100 };
-/* Seconds. Waking a sleeper takes tens of microseconds, so a short wait only yields. A yield that is
- * slow has let another process run, and that one is better off without us. */
+/* Seconds. Waking a sleeper takes tens of microseconds, so a short wait only yields. A yield that
+ * is slow has let another process run, and that one is better off without us. */
 static const double YIELDING = 300e-6, YIELDING_IF_CONTENDED = 30e-6, SLOW_YIELD = 4e-6;
 static const double BETWEEN_LOOKS = 0.05;
 
@@ -65,7 +65,8 @@ bool await_count(struct waiter *waiter, struct counter *counter, uint32_t target
         bool signalled = errno == EINTR;
         if (has_reached(counter, target)) return true;
         if ((time = now()) < next_look && !signalled) continue;
-        if (waiter->gives_up(waiter, member, time >= waiter->deadline, counter, target)) return false;
+        if (waiter->gives_up(waiter, member, time >= waiter->deadline, counter, target))
+            return false;
         next_look = (time = now()) + BETWEEN_LOOKS;
     }
 }
