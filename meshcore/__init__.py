@@ -105,6 +105,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "testing":
+            return importlib.import_module("meshcore.testing")
         for home, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"meshcore.{home}"), name)

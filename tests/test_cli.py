@@ -31,6 +31,7 @@ pytestmark = pytest.mark.shm
         ("plan dp=2 --rank 2", "from 0 to 1"),
         ("plan dp=2 --ranks-per-host 0", "1 or more"),
         ("plan dp=2 --svg no/such/folder.svg", "cannot write"),
+        ("plan dp=2 --svg plan.png", "ends in .svg"),
         ("plan dp=2 --colour", "unknown argument '--colour'"),
         ("doctor --timeout soon", "whole number"),
         ("bench --backend ncl", "'ncl' is unknown"),

@@ -124,12 +124,13 @@ def test_a_pipeline_and_a_ring():
     assert_all_raise(found, CommError, "sendrecv on .*rank 1 ", (1,))
 
 
-def test_ranks_that_wait_for_each_other():
+@pytest.mark.parametrize("later", [0, 2])
+def test_ranks_that_wait_for_each_other(later):
     def main(rank):
         meshes = [
             init_device_mesh("cpu", (2,), backend=meshcore.Options(share=False)) for _ in "ab"
         ]
-        meshes[rank].set_timeout(2)
+        meshes[rank].set_timeout(2 + later * rank)
         meshes[rank].comm().barrier()
 
     assert_all_raise(outcomes(2, main), CommTimeoutError, "wait for each other", (0, 1))

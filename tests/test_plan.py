@@ -63,7 +63,7 @@ def test_groups_and_one_ranks_place(plan):
 
 def test_the_warning_suggests_an_order(plan):
     assert "\n  dp=16 tp=4\n" in plan("tp=4 dp=16 --ranks-per-host 8")
-    assert "No order avoids that" in plan("dp=3 tp=3 --ranks-per-host 4")
+    assert "no other order helps" in plan("dp=3 tp=3 --ranks-per-host 4 --json")["warning"]
     assert plan("a=2 b=16 c=1 --ranks-per-host 8 --json")["better_order"] == ["b", "c", "a"]
 
 

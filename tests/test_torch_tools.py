@@ -143,3 +143,9 @@ def test_fsdp_dry_run_on_1024_simulated_ranks(mode):
         model(torch.ones(2, 8)).sum().backward()
     assert model[0].weight.grad.to_local().shape == (4, 8)
     assert (dist.get_rank(), dist.get_world_size()) == (1000, 1024)
+
+
+def test_a_mesh_that_was_not_exported_says_so():
+    mesh = init_device_mesh("cpu", (1,))
+    with pytest.raises(AttributeError, match=r"need mesh\.to_torch\(\)"):
+        distribute_tensor(torch.ones(2), mesh, [Shard(0)]).full_tensor()

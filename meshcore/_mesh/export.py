@@ -108,9 +108,10 @@ class Exports:
             if any(root() is not None for root in roots):
                 raise MeshError(
                     f"A torch mesh that is still in use has the same ranks and the same dimension "
-                    f"{dim.name!r} as this one, but another group (its backend, options or timeout "
-                    "differ). DTensor cannot tell the two apart, and would send this mesh's "
-                    "traffic over the other's groups. Give this mesh other dimension names."
+                    f"{dim.name!r} as this one, but another group (that one has failed, or its "
+                    "backend, options or timeout differ). DTensor cannot tell the two apart, and "
+                    "would send this mesh's traffic over the other's groups. Drop the old mesh and "
+                    "the models on it, or give this mesh other dimension names."
                 )
             del self._uses[use]
 

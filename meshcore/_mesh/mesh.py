@@ -283,8 +283,17 @@ class DeviceMesh:
     def __reduce__(self) -> Any:
         raise MeshError(
             "A mesh holds one rank's live groups, and cannot be pickled. Pickle mesh.layout, and "
-            "build a mesh from its shape, names and ranks."
+            "build a mesh from its shape, names and ranks. If a model holds it, give torch's tools "
+            "mesh.to_torch()."
         )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            hint = " torch's tools need mesh.to_torch(), not the mesh itself." * name.startswith(
+                "_"
+            )
+            raise AttributeError(f"meshcore's DeviceMesh has no attribute {name!r}.{hint}")
 
     def _one(self, dim: Dim | None, mesh_dim: Dim | None) -> Dimension:
         wanted = mesh_dim if dim is None else dim

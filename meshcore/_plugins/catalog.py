@@ -104,7 +104,8 @@ def _why_not(name: str) -> str:
 
 
 def _usable_here() -> str:
-    return f"Usable here: {quoted(info.name for info in list_backends() if info.available)}."
+    usable = (info.name for info in list_backends() if info.available and info.name != "fake")
+    return f"Usable here: {quoted(usable)}."
 
 
 def none_usable(device_type: str, purpose: str) -> BackendUnavailableError:

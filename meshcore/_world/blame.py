@@ -193,8 +193,9 @@ def _finding(ends: list[State], passed: list[int], timed_out: bool) -> Finding:
 
 def _deadlock(cycle: list[State]) -> Finding:
     cure = "These ranks wait for each other. Make their calls come in the same order."
-    lines = [_describe(state) for state in cycle[:_MOST_DESCRIBED]]
-    return _as_finding([state["rank"] for state in cycle], lines, [cure], timed_out=True)
+    # The cure goes with the culprits, so that a rank that takes this finding over says it too.
+    lines = [*(_describe(state) for state in cycle[: _MOST_DESCRIBED - 1]), cure]
+    return _as_finding([state["rank"] for state in cycle], lines, [], timed_out=True)
 
 
 def _all_present(own: State, states: dict[int, State], timed_out: bool) -> Finding:

@@ -1,6 +1,7 @@
 """The `meshcore` command. Each subcommand is a module with `declare` and `run`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -42,6 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(options.run(options))
     except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it ends.
         return 141
     except (meshcore.MeshcoreError, OSError) as error:
         print(f"{options.prog}: {' '.join(str(error).split())}", file=sys.stderr)

@@ -4,8 +4,13 @@ from rich.console import Console
 from rich.table import Table
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which here means that a fault was found.
+
+
 def console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False)
+    return _Console(markup=False, highlight=False, emoji=False)
 
 
 def table(*titles: str, numeric: tuple[str, ...] = ()) -> Table:

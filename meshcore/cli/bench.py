@@ -104,6 +104,6 @@ def _show(rows: "list[Row]", size: int, *, first: bool) -> None:
         titles = ("size", "backend", "time (us)", "alg GB/s", "bus GB/s", "wrong")
         print(_LINE.format(f"{size} ranks", *titles))
     for row in rows:
-        speeds = f"{row.algorithm_bandwidth:.2f}", f"{row.bus_bandwidth:.2f}"
+        speeds = f"{row.algorithm_bandwidth:.3g}", f"{row.bus_bandwidth:.3g}"
         place = row.operation, name_bytes(row.bytes), row.backend
         print(_LINE.format(*place, f"{row.microseconds:,.1f}", *speeds, row.wrong), flush=True)

@@ -43,6 +43,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.svg and options.svg.suffix.lower() != ".svg":
+        raise MeshError(f"--svg needs a name that ends in .svg, got {str(options.svg)!r}.")
     layout = _read_layout(" ".join(options.dims), options.world_size)
     placement = Placement(layout, options.ranks_per_host or layout.size())
     if options.rank is not None and not 0 <= options.rank < layout.size():
@@ -94,9 +96,11 @@ def _warning(placement: Placement) -> str | None:
     if not inner.groups_across_hosts:
         return None
     fault = f"the innermost dimension, {inner.name}, crosses hosts."
+    resize = f"{fault} Give it a size that divides {placement.ranks_per_host}"
     if order := placement.better_order():
-        return f"{fault} This order keeps {order[-1].name} inside a host:\n  {_spell(order)}"
-    return f"{fault} No order avoids that: give it a size that divides {placement.ranks_per_host}."
+        busier = f"{order[-1].name} carries more traffic than {inner.name}"
+        return f"{resize}, or if {busier}, use this order:\n  {_spell(order)}"
+    return f"{resize}: no other order helps."
 
 
 def _report(placement: Placement, rank: int | None) -> dict[str, Any]:

@@ -88,6 +88,8 @@ def run_on_rank(
     except Exception as error:
         plain = isinstance(error, BrokenContractError | meshcore.MeshcoreError)
         text = str(error) if plain else traceback.format_exc(limit=-6)
+        if isinstance(error.__cause__, AttributeError | LookupError | TypeError | ValueError):
+            text += "\n" + "".join(traceback.format_exception(error.__cause__, limit=-3))
         # A rank that only lost its peer says less about the fault than the one that saw it.
         echo = isinstance(error, meshcore.CommError)
         note(check=name, rank=rank, failure=text, echo=echo)
