@@ -54,10 +54,10 @@ def measure(library: str) -> list[float]:
 
 if __name__ == "__main__":
     measure("meshcore")  # Starts the fork server.
-    runs = [{library: measure(library) for library in ("torch", "meshcore")} for _ in range(9)]
+    runs = [{library: measure(library) for library in ("torch", "meshcore")} for _ in range(15)]
     for library in runs[0]:
         columns = zip(*(run[library] for run in runs), strict=True)
         took, groups, threads, sockets = map(statistics.median, columns)
         print(
-            f"{library:9} {took:.2f} s, {groups:g} groups, {threads:g} threads, {sockets:g} sockets"
+            f"{library:9} {took:.3f} s, {groups:g} groups, {threads:g} threads, {sockets:g} sockets"
         )

@@ -59,6 +59,13 @@ def build(
 @uses_private_names
 def record_flattened(root: Any, name: str, flattened: Any) -> None:
     """Let torch slice `root` by `name`, and reuse the group where it would make its own."""
+    if RELEASE < (2, 13) and name not in root._flatten_mapping:
+        # There `_flatten` knows a layout again only in the very form that it would give it.
+        layout = flattened._layout.coalesce()
+        layout = layout.nest() if len(layout) > 1 else layout
+        facts = {**vars(flattened), "_layout": layout, "_hash": None}
+        flattened = object.__new__(type(flattened))
+        vars(flattened).update(facts)
     root._flatten_mapping.setdefault(name, flattened)
 
 

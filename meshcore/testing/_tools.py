@@ -155,7 +155,7 @@ def check_async_checkpoint(trial: Trial) -> None:
 
 
 def check_compile(trial: Trial) -> None:
-    mesh = trial.mesh(names=("tp",), timeout=150)  # Ranks may finish compiling far apart.
+    mesh = trial.mesh(names=("compiled",), timeout=150)  # Ranks may finish compiling far apart.
     model = split_across(small_model(trial.device), mesh.to_torch())
     compiled: Any = torch.compile(model, fullgraph=True, backend="aot_eager")
     train(compiled, device=trial.device)
