@@ -47,6 +47,7 @@ class Communicator:
             on_cpu = [torch.device("cpu")] if "cpu" in backend.device_types else []
             self._devices = {spec.device, *on_cpu}
         self._shortcuts = Shortcuts(channel, self._devices)
+        self._quick_all_reduce = self._shortcuts.all_reduce
 
     @property
     def rank(self) -> int:
@@ -85,7 +86,7 @@ class Communicator:
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         """Reduce `t` in place. Every member gets the same bits."""
-        if not (async_op or self._checked) and self._shortcuts.all_reduce(t, op):
+        if not (async_op or self._checked) and self._quick_all_reduce(t, op):
             return None
         self._check(t, "t", written=True)
         name, factor = as_reduction(op, t.dtype)

@@ -48,8 +48,11 @@ class Shortcuts:
         self._all_reduce, self._broadcast, self._all_gather = (
             _Directs(channel, name) for name in ("all_reduce", "broadcast", "all_gather")
         )
+        self.all_reduce: Callable[[Any, object], bool] = self._reduce_anywhere
+        if self._by_address and devices == {torch.device("cpu")}:
+            self.all_reduce = _reduce_on_cpu(channel, self._all_reduce)
 
-    def all_reduce(self, t: Any, op: object) -> bool:
+    def _reduce_anywhere(self, t: Any, op: object) -> bool:
         if type(op) is str and (address := self._address(t)):
             buffer = address if self._by_address else t
             return self._run("all_reduce", self._all_reduce[t.dtype, op], buffer, 0, t.nbytes)
@@ -94,6 +97,31 @@ class Shortcuts:
             channel.fail(call, error)
         ledger.waiting = None
         return True
+
+
+def _reduce_on_cpu(channel: Channel, directs: _Directs) -> Callable[[Any, object], bool]:
+    """`_reduce_anywhere` in one frame. On shared memory, frames cost more than the sum itself."""
+    connection, ledger = channel.connection, channel.ledger
+
+    def all_reduce(t: Any, op: object) -> bool:
+        if type(t) is not Tensor or type(op) is not str or channel.ending or connection.backlog:
+            return False
+        try:
+            address = t.is_cpu and t.is_contiguous() and not t.is_neg() and t.data_ptr()
+        except RuntimeError:
+            return False
+        if not (address and (direct := directs[t.dtype, op])):
+            return False
+        ledger.collectives = number = ledger.collectives + 1
+        ledger.waiting = call = ("all_reduce", number, None, None)
+        try:
+            direct(address, 0, t.nbytes, connection.seconds)
+        except BaseException as error:
+            channel.fail(call, error)
+        ledger.waiting = None
+        return True
+
+    return all_reduce
 
 
 def _address_finder(

@@ -79,16 +79,17 @@ class MpiTransport(Transport):
         if op is None:
             return None
         comm, datatype, how = self._comm, _TYPES[dtype], _OPS[op]
+        blocking, in_place, view = comm.Allreduce, MPI.IN_PLACE, MPI.buffer.fromaddress
 
         def all_reduce(address: int, _: int, nbytes: int, timeout: float) -> None:
-            memory: Any = MPI.buffer.fromaddress(address, nbytes)
-            if nbytes > _PIECE:
+            memory: Any = view(address, nbytes)
+            if _BLOCKING_FROM <= nbytes <= _PIECE:
+                self._blocking(blocking, (in_place, (memory, datatype), how), timeout)
+            elif nbytes > _PIECE:
                 self.all_reduce(torch.frombuffer(memory, dtype=dtype), op, timeout)
-            elif nbytes >= _BLOCKING_FROM:
-                self._blocking(comm.Allreduce, (MPI.IN_PLACE, (memory, datatype), how), timeout)
             else:
                 copy = bytearray(memory)  # A request that is given up must outlive its tensor.
-                request = comm.Iallreduce(MPI.IN_PLACE, (copy, datatype), how)
+                request = comm.Iallreduce(in_place, (copy, datatype), how)
                 complete(request, timeout, self._closed, copy)
                 memory[:] = copy
 
