@@ -49,25 +49,29 @@ def leave():
     raise SystemExit
 
 
-@pytest.mark.parametrize(
-    ("fault", "culprit", "kind", "message"),
-    [
-        (stall, 3, CommTimeoutError, r"rank 3 \(.*\) has not made the call: it is at .* in stall"),
-        (stall, 0, CommTimeoutError, "rank 0 .* has not made the call"),
-        (freeze, 3, CommTimeoutError, "rank 3 .* does not answer"),
-        (freeze, 0, CommError, "rank 0, its host, has died, is frozen"),
-        (kill, 3, CommError, "rank 3 .* does not answer"),
-        (kill, 0, CommError, "The store at .* is gone.*rank 0, its host"),
-        (crash, 3, CommError, "rank 3 .* ended with ValueError: the data ran out"),
-        (crash, 0, CommError, "rank 0 .* ended with ValueError: the data ran out"),
-        (leave, 3, CommError, "rank 3 .* closed its world, or ended"),
-        (leave, 0, CommError, "rank 0 .* closed its world, or ended"),
-    ],
-)
-def test_every_rank_names_the_one_at_fault(fault, culprit, kind, message, backend):
-    if (fault, backend) == (kill, "shm"):
-        message = f"rank {culprit}"  # Its neighbours see for themselves that it has died.
+FAULTS = [
+    (stall, 3, CommTimeoutError, r"rank 3 \(.*\) has not made the call: it is at .* in stall"),
+    (stall, 0, CommTimeoutError, "rank 0 .* has not made the call"),
+    (freeze, 3, CommTimeoutError, "rank 3 .* does not answer"),
+    (freeze, 0, CommError, "rank 0, its host, has died, is frozen"),
+    (kill, 3, CommError, "rank 3 .* does not answer"),
+    (kill, 0, CommError, "The store at .* is gone.*rank 0, its host"),
+    (crash, 3, CommError, "rank 3 .* ended with ValueError: the data ran out"),
+    (crash, 0, CommError, "rank 0 .* ended with ValueError: the data ran out"),
+    (leave, 3, CommError, "rank 3 .* closed its world, or ended"),
+    (leave, 0, CommError, "rank 0 .* closed its world, or ended"),
+]
+ON_SHM = [
+    pytest.param(*row, marks=pytest.mark.shm, id=f"shm-{row[0].__name__}-{row[1]}")
+    for row in [
+        *(row for row in FAULTS if row[1] == 3 and row[0] is not kill),
+        *((kill, culprit, CommError, f"rank {culprit}") for culprit in (0, 3)),
+    ]
+]
 
+
+@pytest.mark.parametrize(("fault", "culprit", "kind", "message"), FAULTS + ON_SHM)
+def test_every_rank_names_the_one_at_fault(fault, culprit, kind, message):
     def main(rank):
         mesh = square(2 if fault in (stall, freeze) else 40)
         time.sleep(0.2)
