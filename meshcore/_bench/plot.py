@@ -26,7 +26,7 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
         bandwidth.set(ylim=0, ylabel="GB/s", title=f"{operation}: bus bandwidth")
         latency.legend()
         for panel in (latency, bandwidth):
-            panel.set_xscale("log", base=2)
+            panel.set_xscale("log", base=32)
             panel.xaxis.set_major_formatter(lambda size, _: name_bytes(int(size)))
             panel.grid(alpha=0.3)
     with matplotlib.rc_context({"svg.fonttype": "none"}):  # Labels stay text.

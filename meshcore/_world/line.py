@@ -103,4 +103,4 @@ class Line:
                 "Look for the first error in that process's log.",
                 ranks=[] if self.keeper is None else [self.keeper],
             )
-        return CommError(str(self.loss), ranks=self.loss.ranks)
+        return type(self.loss)(str(self.loss), ranks=self.loss.ranks)

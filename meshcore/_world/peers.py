@@ -126,7 +126,8 @@ class Peers:
                 channel.ledger.id, lambda: self._find_fault(channel), first=abort
             )
         except CommError as loss:
-            return type(error)(f"{error}\n{loss}", ranks=loss.ranks)
+            kind = type(loss if isinstance(loss, TimeoutError) else error)
+            return kind(f"{error}\n{loss}", ranks=loss.ranks)
         self._presence.finding = self._presence.finding or finding
         return blame.as_error(str(error), finding, timed_out=isinstance(error, TimeoutError))
 

@@ -17,7 +17,7 @@ from meshcore._wording import name_ranks
 from meshcore._world import verdicts
 from meshcore._world.line import STORE_PATIENCE, Line, as_line, read_lines
 from meshcore._world.vigil import Vigil
-from meshcore.errors import CommError
+from meshcore.errors import CommError, CommTimeoutError
 
 #: What a rank says about itself. `blame` describes the fields.
 State = dict[str, Any]
@@ -176,5 +176,6 @@ class Presence:
         message = f"The store is gone: rank {self.rank}, which hosted it, {self.departure}."
         if self.finding and self.finding["ranks"]:
             lines = [f"{message} It had found:", *self.finding["lines"]]
-            return CommError("\n".join(lines), ranks=self.finding["ranks"])
+            kind = CommTimeoutError if self.finding["timed_out"] else CommError
+            return kind("\n".join(lines), ranks=self.finding["ranks"])
         return CommError(f"{message} Keep that rank's world open to the end.", ranks=[self.rank])
