@@ -1,7 +1,7 @@
 """The pre-flight check. Every rank takes part, and every rank ends with the same findings."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,7 @@ from meshcore._mesh.family import Family
 from meshcore._plugins.choice import Choice
 from meshcore._wording import listed, name_ranks
 from meshcore._world.default import launched
-from meshcore._world.verdicts import Entry
+from meshcore._world.verdicts import Entry, name_hosts
 from meshcore._world.world import World
 
 
@@ -135,23 +135,19 @@ def _sum_up(entries: list[Entry]) -> list[Any]:
     return [list(hosts.values()), problems, warnings]
 
 
-def _where(entries: Sequence[Entry]) -> str:
-    return listed(dict.fromkeys(entry["host"] for entry in entries))
-
-
 def _said_once(entries: list[Entry], kind: str) -> list[str]:
     sayers: dict[str, list[Entry]] = {}
     for entry in entries:
         for text in entry["offer"][kind]:
             sayers.setdefault(text, []).append(entry)
-    return [f"On {_where(found)}: {text}" for text, found in sayers.items()]
+    return [f"On {name_hosts(found)}: {text}" for text, found in sayers.items()]
 
 
 def _difference(topic: str, entries: list[Entry], values: list[str]) -> list[str]:
     camps: dict[str, list[Entry]] = {}
     for entry, value in zip(entries, values, strict=True):
         camps.setdefault(value, []).append(entry)
-    sides = "; ".join(f"{value} on {_where(found)}" for value, found in camps.items())
+    sides = "; ".join(f"{value} on {name_hosts(found)}" for value, found in camps.items())
     return [f"{topic} differ: {sides}."] * (len(camps) > 1)
 
 

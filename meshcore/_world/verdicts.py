@@ -43,19 +43,19 @@ def disagreement(entries: Sequence[Entry], context: str = "") -> errors.Mismatch
             [
                 f"ranks disagree on the {topic}{context}.",
                 *rows,
-                f"{cure} Check the code and configuration on {_hosts(odd)}.",
+                f"{cure} Check the code and configuration on {name_hosts(odd)}.",
             ]
         ),
         ranks=[entry["rank"] for entry in odd],
     )
 
 
-def _hosts(entries: Sequence[Entry]) -> str:
+def name_hosts(entries: Sequence[Entry]) -> str:
     return listed(dict.fromkeys(entry["host"] for entry in entries))
 
 
 def name_with_hosts(entries: Sequence[Entry]) -> str:
-    return f"{name_ranks(entry['rank'] for entry in entries)} ({_hosts(entries)})"
+    return f"{name_ranks(entry['rank'] for entry in entries)} ({name_hosts(entries)})"
 
 
 def success(value: object = None) -> str:
