@@ -1,7 +1,8 @@
-"""float32 all_reduce through `comm()` on the MPI plugin, beside bare mpi4py, on 2 ranks."""
+"""float32 collectives through `comm()` on the MPI plugin, beside bare mpi4py, on 2 ranks."""
 
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 
 import torch
 from timing import medians
@@ -9,25 +10,51 @@ from timing import medians
 import meshcore
 from meshcore_mpi import MpiBackend
 
+SIZES = {"1 KiB": 2**10, "1 MiB": 2**20, "4 MiB": 2**22, "16 MiB": 2**24, "64 MiB": 2**26}
 
-def compare(comm: meshcore.Communicator, nbytes: int) -> None:
+Contest = tuple[str, Callable[[], object], Callable[[], object]]
+
+
+def contests(comm: meshcore.Communicator, nbytes: int) -> Iterator[Contest]:
+    """Each operation, ours and bare, on the same memory. `nbytes` is one member's part."""
     from mpi4py import MPI
 
-    t = torch.zeros(nbytes // 4)
-    array = t.numpy()
-    contenders = {
-        "ours": lambda: comm.all_reduce(t),
-        "bare": lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array),
-    }
-    found = medians(contenders, 41, max(2**25 // max(nbytes, 2**16), 1))
-    if comm.rank == 0:
-        ratio = found["ours"] / found["bare"]
-        print(f"{nbytes // 1024:7} KiB: {1e6 * found['ours']:.0f} us, {ratio:.2f}x bare mpi4py")
+    world, peer = MPI.COMM_WORLD, 1 - comm.rank
+    t, whole, other = (torch.zeros(parts * nbytes // 4) for parts in (1, 2, 2))
+    array, whole_array, other_array = t.numpy(), whole.numpy(), other.numpy()
+    yield "all_reduce", lambda: comm.all_reduce(t), lambda: world.Allreduce(MPI.IN_PLACE, array)
+    yield (
+        "reduce_scatter",
+        lambda: comm.reduce_scatter(t, whole),
+        lambda: world.Reduce_scatter_block(whole_array, array),
+    )
+    yield (
+        "all_gather",
+        lambda: comm.all_gather(whole, t),
+        lambda: world.Allgather(array, whole_array),
+    )
+    yield "broadcast", lambda: comm.broadcast(t, 0), lambda: world.Bcast(array, 0)
+    yield (
+        "all_to_all",
+        lambda: comm.all_to_all(other, whole),
+        lambda: world.Alltoall(whole_array, other_array),
+    )
+    ours, bare = (comm.recv, world.Recv) if comm.rank else (comm.send, world.Send)
+    yield "send, recv", lambda: ours(t, peer), lambda: bare(array, peer)
+
+
+def main() -> None:
+    comm = meshcore.init_device_mesh("cpu", (2,), backend="mpi").comm()
+    for label, nbytes in SIZES.items():
+        for name, ours, bare in contests(comm, nbytes):
+            calls = max(2**25 // max(nbytes, 2**16), 1)
+            found = medians({"ours": ours, "bare": bare}, 41, calls)
+            if comm.rank == 0:
+                ratio = found["ours"] / found["bare"]
+                print(f"{name:15}{label:>7}: {1e6 * found['ours']:7.0f} us, {ratio:.2f}x as long")
 
 
 if __name__ == "__main__":
     if MpiBackend().unavailable_reason():
         sys.exit(subprocess.call([*MpiBackend().launcher_command(2), sys.executable, __file__]))
-    mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
-    for size in (2**10, 2**20, 2**24, 2**27):
-        compare(mesh.comm(), size)
+    main()

@@ -32,7 +32,7 @@ def test_conformance_on_two_ranks(monkeypatch, tmp_path, mpiexec):
     assert {result.status for result in results[1 : len(OPERATIONS)]} == {"native", "derived"}
 
 
-def test_tensors_in_pieces_and_past_2_gib(under):
+def test_a_tensor_past_2_gib(under):
     if psutil.virtual_memory().available < 7 * 2**30:
         pytest.skip("needs 7 GiB of memory")
     under(
@@ -40,19 +40,93 @@ def test_tensors_in_pieces_and_past_2_gib(under):
         2,
         """
 import torch, meshcore
-from meshcore.testing import _operations as kit
 comm = meshcore.init_device_mesh("cpu", (2,), backend="mpi").comm()
 t = torch.full((2**31 + 8,), comm.rank + 1, dtype=torch.uint8)
 comm.broadcast(t, 1)
 assert (t[0], t[2**30], t[-1]) == (2, 2, 2)
-del t
-
-from meshcore_mpi import _transport
-_transport._PIECE = 64
-for name, check in kit.OPERATIONS.items():
-    check(kit._Case(name, comm, torch.device("cpu"), shape=(101,), root=1))
 """,
     )
+
+
+def test_every_form_of_every_operation(under):
+    """Polled, blocking and in pieces. Rank 1's strided tensors keep it off the quick route."""
+    source = """
+import torch, meshcore, meshcore_mpi
+from meshcore.testing import _operations as kit
+meshcore_mpi.MpiBackend().start()
+from meshcore_mpi import _gate, _memory
+_memory.PIECE, _gate.BLOCKING_FROM = 2048, 64
+comm = meshcore.init_device_mesh("cpu", (3,), backend="mpi").comm()
+
+def tensor(rank):
+    values = torch.arange(float(length)) + rank
+    return values.repeat_interleave(2)[::2] if comm.rank == 1 else values
+
+for length in (5, 101, 1027):
+    for name, check in kit.OPERATIONS.items():
+        check(kit._Case(name, comm, torch.device("cpu"), shape=(length,), root=1))
+    t, out = tensor(comm.rank), torch.empty(3, length)
+    comm.all_gather(out, t)
+    assert out.equal(torch.stack([tensor(0), tensor(1), tensor(2)]))
+    comm.broadcast(t, 2)
+    assert t.equal(tensor(2))
+    comm.all_reduce(t)
+    assert t.equal(3 * tensor(2))
+"""
+    under(OPEN_MPI, 3, source)
+
+
+def test_a_large_collective_names_the_missing_rank(under):
+    """A blocking call could only be aborted, so all who came must be held at the gate."""
+    source = """
+import time, torch, meshcore
+mesh = meshcore.init_device_mesh("cpu", (5,), backend="mpi")
+comm, t, note = mesh.comm(), torch.ones(2**16), torch.zeros(1)
+early = comm.recv(note, (comm.rank - 1) % 5, async_op=True)  # It must not take the gate's message.
+comm.all_reduce(t)
+comm.send(t[:1], (comm.rank + 1) % 5)
+early.wait()
+assert note.item() == 5
+mesh.set_timeout(2)
+if comm.rank == 3:
+    time.sleep(600)
+try:
+    comm.all_reduce(t)
+except meshcore.CommError as error:
+    print(f"rank {comm.rank} blames {list(error.ranks)}", flush=True)
+from mpi4py import MPI
+everyone = MPI.COMM_WORLD.Get_group()
+MPI.COMM_WORLD.Create_group(everyone.Excl([3])).Barrier()
+"""
+    output = under(OPEN_MPI, 5, source, code=None, deadline=120)
+    for rank in (0, 1, 2, 4):
+        assert f"rank {rank} blames [3]" in output
+
+
+def test_a_member_that_freezes_inside_a_blocking_call_ends_the_job(under):
+    source = """
+import time, torch, meshcore
+mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
+mesh.comm().barrier()
+mesh.set_timeout(2)
+if mesh.get_rank() == 1:
+    mesh.comm()._channel.connection._transport._gate.run(time.sleep, [600], 600)
+mesh.comm().all_reduce(torch.ones(2**16))
+"""
+    output = under(OPEN_MPI, 2, source, code=1, deadline=90)
+    assert "MPI rank 0: a collective that all members had entered outlasted its timeout" in output
+
+
+def test_closing_gives_the_communicator_back(under):
+    """MPICH has 2,048 of them."""
+    source = """
+from mpi4py import MPI
+from meshcore_mpi._transport import MpiTransport
+for _ in range(2100):
+    transport = MpiTransport(MPI.COMM_WORLD.Dup())
+    transport.close()
+"""
+    under(MPICH, 2, source, deadline=120)
 
 
 def test_a_crash_ends_the_job_at_once(under):
