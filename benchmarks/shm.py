@@ -20,9 +20,9 @@ import meshcore
 from meshcore._bench.cases import Case
 from meshcore._bench.timing import measure
 from meshcore._wording import name_bytes
+from meshcore.cli.bench import SIZES
 from meshcore_mpi import MpiBackend
 
-SIZES = [2**power for power in (10, 13, 16, 18, 20, 22, 24, 27)]
 OTHERS = (
     "all_reduce",
     "reduce_scatter",

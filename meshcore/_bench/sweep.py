@@ -39,10 +39,7 @@ class Sweep:
 
     def _connect(self, world: meshcore.World) -> Iterator[tuple[str, meshcore.Communicator]]:
         kind = world.device.type
-        usable = catalog.usable_backends(kind)
-        for name in self.backends or [
-            b.name for b in usable if kind not in b.named_only_device_types
-        ]:
+        for name in self.backends or [b.name for b in catalog.automatic_backends(kind)]:
             try:
                 yield name, meshcore.init_device_mesh(kind, (-1,), backend=name).comm()
             except meshcore.BackendUnavailableError:
@@ -71,8 +68,9 @@ class Sweep:
 
     def _record(self, folder: Path) -> None:
         try:
+            records = meshcore.detect_launch().rank == 0
             for rows in self.on_this_rank():
-                if meshcore.detect_launch().rank == 0:
+                if records:
                     with (folder / "rows").open("a") as file:
                         print(json.dumps(list(map(dataclasses.asdict, rows))), file=file)
         except meshcore.MeshcoreError as error:

@@ -144,7 +144,7 @@ class Channel:
                 raise copy.copy(self.ending) from cause
             raise cause
         # An asynchronous call that failed unawaited brings down the next one, and is the cause.
-        self.ledger.waiting = call = self.connection.failed_call or call
+        self.ledger.waiting = call = failure[0] if (failure := self.connection.failure) else call
         what = f"{call[0]} on {self.ledger.describe()}"
         if isinstance(cause, _DIAGNOSED) and cause.ranks:
             self.ending = known = type(cause)(f"{what} failed.\n{cause}", ranks=cause.ranks)

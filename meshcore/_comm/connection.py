@@ -22,14 +22,14 @@ class Connection(ABC):
     uses_addresses = False
     #: As in `Transport`.
     compares_calls = False
-    #: The first call that failed in the background.
-    failed_call: Call | None = None
+    #: The first call that failed in the background, and why. Later calls would read its leftovers.
+    failure: tuple[Call, BaseException] | None = None
 
     def __init__(self, backend: Backend, spec: GroupSpec) -> None:
         self.backend = backend
         self.spec = spec
         self.timeout, self.seconds = spec.timeout, spec.timeout.total_seconds()
-        #: While this is not empty, a collective has to queue behind earlier ones.
+        #: While this is not empty, a collective must go through `start`, to queue or to fail.
         self.backlog: Sized = ()
         #: Operations that take CPU tensors only.
         self.cpu_only: frozenset[str] = frozenset()

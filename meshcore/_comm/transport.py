@@ -46,8 +46,6 @@ class TransportConnection(Connection):
         self._sends: dict[int, Lane] = defaultdict(lambda: Lane("send"))
         self._receives: dict[int, Lane] = defaultdict(lambda: Lane("recv"))
         self._ended = False
-        #: After a failure that nobody has awaited yet, later calls would read its leftovers.
-        self._failure: BaseException | None = None
 
     def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         if operation in ("send", "recv"):
@@ -85,8 +83,8 @@ class TransportConnection(Connection):
             getattr(derived, operation)(*arguments)
 
     def start(self, call: Call, job: Job, async_op: bool) -> "Future[None] | None":
-        if self._failure is not None:
-            raise self._failure
+        if self.failure:
+            raise self.failure[1]
         lane = self._lane_of(call)
         if async_op or lane.unfinished:
             return lane.submit(self._for_another_thread(call, job))
@@ -116,8 +114,10 @@ class TransportConnection(Connection):
         self._drain_stream()
 
         def run() -> None:
-            if self._ended or self._failure:
-                raise self._failure or ConnectionAbortedError("the group was closed")
+            if self.failure:
+                raise self.failure[1]
+            if self._ended:
+                raise ConnectionAbortedError("the group was closed")
             if self.spec.device.index is not None:
                 self.backend.bind_device(self.spec.device)
             try:
@@ -125,8 +125,7 @@ class TransportConnection(Connection):
                 with contextlib.nullcontext() if alike else torch.inference_mode(inference):
                     _run(job)
             except BaseException as error:
-                self._failure, self.failed_call = self._failure or error, self.failed_call or call
-                self.backlog = [error]
+                self.failure = self.backlog = self.failure or (call, error)
                 raise
             self._drain_stream()
 

@@ -15,7 +15,7 @@ from meshcore._mesh.family import Family
 from meshcore._plugins.choice import Choice
 from meshcore._wording import listed, name_ranks
 from meshcore._world.default import launched
-from meshcore._world.verdicts import Entry, name_hosts
+from meshcore._world.verdicts import Entry, name_hosts, who_says
 from meshcore._world.world import World
 
 
@@ -136,17 +136,12 @@ def _sum_up(entries: list[Entry]) -> list[Any]:
 
 
 def _said_once(entries: list[Entry], kind: str) -> list[str]:
-    sayers: dict[str, list[Entry]] = {}
-    for entry in entries:
-        for text in entry["offer"][kind]:
-            sayers.setdefault(text, []).append(entry)
+    sayers = who_says((text, entry) for entry in entries for text in entry["offer"][kind])
     return [f"On {name_hosts(found)}: {text}" for text, found in sayers.items()]
 
 
 def _difference(topic: str, entries: list[Entry], values: list[str]) -> list[str]:
-    camps: dict[str, list[Entry]] = {}
-    for entry, value in zip(entries, values, strict=True):
-        camps.setdefault(value, []).append(entry)
+    camps = who_says(zip(values, entries, strict=True))
     sides = "; ".join(f"{value} on {name_hosts(found)}" for value, found in camps.items())
     return [f"{topic} differ: {sides}."] * (len(camps) > 1)
 

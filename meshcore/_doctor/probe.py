@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,7 @@ def _backends() -> list[dict[str, Any]]:
         if info.name == "fake":
             continue
         backend = meshcore.get_backend(info.name) if info.available else None
-        kinds = list(_automatic_types(backend)) if backend else []
+        kinds = catalog.automatic_types(backend) if backend else []
         failure = _try_alone(info.name, kinds[0]) if alone and kinds else None
         rows.append({**vars(info), "device_types": kinds, "failure": failure})
     return rows
@@ -89,10 +89,6 @@ def _is_alone() -> bool:
         return meshcore.detect_launch(os.environ).world_size == 1
     except meshcore.LaunchError:
         return False
-
-
-def _automatic_types(backend: meshcore.Backend) -> Iterator[str]:
-    return (kind for kind in backend.device_types if kind not in backend.named_only_device_types)
 
 
 def _try_alone(name: str, device_type: str) -> str | None:

@@ -127,9 +127,19 @@ def none_usable(device_type: str, purpose: str) -> BackendUnavailableError:
     return BackendUnavailableError("\n".join([*lines, _usable_here()]))
 
 
+def automatic_types(backend: Backend) -> list[str]:
+    """The device types that it serves without being named."""
+    return [kind for kind in backend.device_types if kind not in backend.named_only_device_types]
+
+
+def automatic_backends(device_type: str) -> list[Backend]:
+    """The usable backends that serve `device_type` without being named, best first."""
+    return [b for b in usable_backends(device_type) if device_type in automatic_types(b)]
+
+
 def known_device_types() -> list[str]:
     """The device types that an installed plugin, or one of ours, is the usual choice for."""
     types = {device_type for device_type in _OUR_PLUGINS.values() if device_type}
     for backend in installed_backends():
-        types.update(set(backend.device_types) - set(backend.named_only_device_types))
+        types.update(automatic_types(backend))
     return sorted(types)

@@ -47,9 +47,8 @@ def automatic_type() -> str:
     if accelerator is not None and accelerator.type != "mps":
         return accelerator.type
     for backend in catalog.installed_backends():
-        for device_type in backend.device_types:
-            automatic = device_type not in ("cpu", *backend.named_only_device_types)
-            if automatic and backend in catalog.usable_backends(device_type):
+        for device_type in catalog.automatic_types(backend):
+            if device_type != "cpu" and backend in catalog.usable_backends(device_type):
                 return device_type
     return "cpu"
 

@@ -74,8 +74,7 @@ class Groups:
         if self._simulated:
             return [catalog.get_backend("fake")]
         if choice.name is None:
-            usable = catalog.usable_backends(device_type)
-            if found := [b for b in usable if device_type not in b.named_only_device_types]:
+            if found := catalog.automatic_backends(device_type):
                 return found
             raise catalog.none_usable(device_type, "this mesh")
         backend = catalog.get_backend(choice.name)

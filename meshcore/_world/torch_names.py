@@ -77,8 +77,8 @@ def _create(name: str, request: Any, given_options: object) -> Any:
 
 
 def _current_device(backend: Backend) -> torch.device:
-    for device_type in backend.device_types:
-        if device_type not in ("cpu", *backend.named_only_device_types):
+    for device_type in catalog.automatic_types(backend):
+        if device_type != "cpu":
             return torch.device(device_type, backend.current_device(device_type))
     return torch.device("cpu")
 

@@ -1,7 +1,7 @@
 """Judging what ranks claim, and passing an error through the store to all of them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from meshcore import errors
@@ -27,9 +27,7 @@ def disagreement(entries: Sequence[Entry], context: str = "") -> errors.Mismatch
     if all(entry["same"] == ordered[0]["same"] for entry in ordered):
         return None
     for topic in dict.fromkeys(topic for entry in ordered for topic in entry["same"]):
-        by_value: dict[str, list[Entry]] = {}
-        for entry in ordered:
-            by_value.setdefault(entry["same"].get(topic, "nothing"), []).append(entry)
+        by_value = who_says((entry["same"].get(topic, "nothing"), entry) for entry in ordered)
         if len(by_value) > 1:
             break
     camps = sorted(by_value.items(), key=lambda camp: -len(camp[1]))
@@ -48,6 +46,13 @@ def disagreement(entries: Sequence[Entry], context: str = "") -> errors.Mismatch
         ),
         ranks=[entry["rank"] for entry in odd],
     )
+
+
+def who_says(claims: Iterable[tuple[str, Entry]]) -> dict[str, list[Entry]]:
+    sayers: dict[str, list[Entry]] = {}
+    for claim, entry in claims:
+        sayers.setdefault(claim, []).append(entry)
+    return sayers
 
 
 def name_hosts(entries: Sequence[Entry]) -> str:

@@ -273,7 +273,7 @@ class World:
     def _choice_for_torch(self, wanted: Choice, device_type: str) -> Choice:
         """The user's backend is torch's default too, unless it is a transport and need not be."""
         natives = [b for b in catalog.usable_backends(device_type) if isinstance(b, NativeBackend)]
-        automatic = any(device_type not in backend.named_only_device_types for backend in natives)
+        automatic = any(device_type in catalog.automatic_types(backend) for backend in natives)
         if automatic and wanted.name not in (None, *(backend.name for backend in natives)):
             return Choice(None, Options(timeout=wanted.timeout))
         return wanted

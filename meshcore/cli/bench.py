@@ -28,7 +28,7 @@ OPERATIONS = (
     *("all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "barrier"),
     *("send", "sendrecv", "reduce", "gather", "scatter"),
 )
-_SIZES = [2**power for power in (10, 13, 16, 18, 20, 22, 24, 27)]
+SIZES = [2**power for power in (10, 13, 16, 18, 20, 22, 24, 27)]
 _LINE = "{:<15}{:>11}  {:<12}{:>12}{:>11}{:>11}{:>6}"
 
 
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
 
     size = launch.world_size if launched else options.ranks or 2
     operations = OPERATIONS if "all" in options.op else options.op or ["all_reduce"]
-    sizes = sorted(set(options.size)) or _SIZES
+    sizes = sorted(set(options.size)) or SIZES
     sweep = Sweep(options.backend, operations, sizes, options.device, options.rounds)
     rows: list[Row] = []
     for found in sweep.on_this_rank() if launched else sweep.on_new_ranks(size):

@@ -59,8 +59,7 @@ def check_backend(
     for plugin in plugins:
         meshcore.register_plugin(import_module(plugin))
     subject = catalog.startable_backend(backend)
-    automatic = [t for t in subject.device_types if t not in subject.named_only_device_types]
-    device_type = device_type or (automatic or subject.device_types)[0]
+    device_type = device_type or (catalog.automatic_types(subject) or subject.device_types)[0]
     most = _rank_count(subject, device_type, ranks)
     names = [check.name for check in CHECKS]
     if unknown := set(only or ()) - set(names):
