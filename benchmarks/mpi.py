@@ -16,29 +16,25 @@ Contest = tuple[str, Callable[[], object], Callable[[], object]]
 
 
 def contests(comm: meshcore.Communicator, nbytes: int) -> Iterator[Contest]:
-    """Each operation, ours and bare, on the same memory. `nbytes` is one member's part."""
+    """Each operation, ours and bare, on the same memory. `nbytes` is the larger tensor's size."""
     from mpi4py import MPI
 
     world, peer = MPI.COMM_WORLD, 1 - comm.rank
-    t, whole, other = (torch.zeros(parts * nbytes // 4) for parts in (1, 2, 2))
-    array, whole_array, other_array = t.numpy(), whole.numpy(), other.numpy()
+    t, out, half = torch.zeros(nbytes // 4), torch.zeros(nbytes // 4), torch.zeros(nbytes // 8)
+    array, out_array, half_array = t.numpy(), out.numpy(), half.numpy()
     yield "all_reduce", lambda: comm.all_reduce(t), lambda: world.Allreduce(MPI.IN_PLACE, array)
     yield (
         "reduce_scatter",
-        lambda: comm.reduce_scatter(t, whole),
-        lambda: world.Reduce_scatter_block(whole_array, array),
+        lambda: comm.reduce_scatter(half, t),
+        lambda: world.Reduce_scatter_block(array, half_array),
     )
     yield (
         "all_gather",
-        lambda: comm.all_gather(whole, t),
-        lambda: world.Allgather(array, whole_array),
+        lambda: comm.all_gather(out, half),
+        lambda: world.Allgather(half_array, out_array),
     )
     yield "broadcast", lambda: comm.broadcast(t, 0), lambda: world.Bcast(array, 0)
-    yield (
-        "all_to_all",
-        lambda: comm.all_to_all(other, whole),
-        lambda: world.Alltoall(whole_array, other_array),
-    )
+    yield "all_to_all", lambda: comm.all_to_all(out, t), lambda: world.Alltoall(array, out_array)
     ours, bare = (comm.recv, world.Recv) if comm.rank else (comm.send, world.Send)
     yield "send, recv", lambda: ours(t, peer), lambda: bare(array, peer)
 
@@ -48,7 +44,7 @@ def main() -> None:
     for label, nbytes in SIZES.items():
         for name, ours, bare in contests(comm, nbytes):
             calls = max(2**25 // max(nbytes, 2**16), 1)
-            found = medians({"ours": ours, "bare": bare}, 41, calls)
+            found = medians({"ours": ours, "bare": bare}, 201 if nbytes <= 2**22 else 41, calls)
             if comm.rank == 0:
                 ratio = found["ours"] / found["bare"]
                 print(f"{name:15}{label:>7}: {1e6 * found['ours']:7.0f} us, {ratio:.2f}x as long")

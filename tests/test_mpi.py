@@ -117,6 +117,19 @@ mesh.comm().all_reduce(torch.ones(2**16))
     assert "MPI rank 0: a collective that all members had entered outlasted its timeout" in output
 
 
+def test_calls_that_each_keep_their_timeout_may_go_on_for_longer(under):
+    source = """
+import threading, time
+from mpi4py import MPI
+from meshcore_mpi._gate import Gate
+gate = Gate(MPI.COMM_WORLD, threading.Event())
+for _ in range(40):
+    gate.run(time.sleep, [0.1], 2)
+print("no abort")
+"""
+    assert "no abort" in under(MPICH, 1, source)
+
+
 def test_closing_gives_the_communicator_back(under):
     """MPICH has 2,048 of them."""
     source = """

@@ -2,8 +2,8 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from time import monotonic, sleep
 from typing import Any
 
 from mpi4py import MPI
@@ -16,8 +16,7 @@ BLOCKING_FROM = 2**15
 
 MESSAGE_TAG, _ARRIVAL_TAG = 0, 1
 
-#: For each gate that has let a call through, when that call must end.
-_due: dict["Gate", float] = {}
+_gates: set["Gate"] = set()
 
 
 class Gate:
@@ -26,12 +25,15 @@ class Gate:
     It is a dissemination barrier on persistent requests, which costs less than `Ibarrier`.
     """
 
-    __slots__ = ("_closed", "_in_use", "_rounds")
+    __slots__ = ("_closed", "_holding", "_rounds", "passed", "timeout")
 
     def __init__(self, comm: Any, closed: threading.Event) -> None:
         rank, size, nothing = comm.rank, comm.size, bytearray()
         self._closed = closed
-        self._in_use = False
+        self._holding = False
+        #: The arguments of the call that is inside MPI, a new object each time, and its timeout.
+        self.passed: object = None
+        self.timeout = 0.0
         self._rounds = [
             (
                 comm.Recv_init(nothing, (rank - 2**step) % size, _ARRIVAL_TAG),
@@ -39,36 +41,47 @@ class Gate:
             )
             for step in range((size - 1).bit_length())
         ]
+        _gates.add(self)
 
     def run(self, collective: Callable[..., None], arguments: Any, timeout: float) -> None:
-        self._in_use, patience = True, timeout
+        self._holding, self.timeout = True, timeout
         for hear, tell in self._rounds:
             hear.Start()
             tell.Start()
             if not tell.Test():
-                patience -= complete(tell, patience, self._closed)
+                timeout -= complete(tell, timeout, self._closed)
             if not hear.Test():
-                patience -= complete(hear, patience, self._closed)
-        self._in_use = False
-        _due[self] = monotonic() + timeout
+                timeout -= complete(hear, timeout, self._closed)
+        self._holding, self.passed = False, arguments
         try:
             collective(*arguments)
         finally:
-            del _due[self]
+            self.passed = None
 
     def free(self) -> None:
         """The requests would keep their communicator alive, and MPICH has only 2,048."""
-        if self._in_use:  # To a thread that is waiting, a freed request would look complete.
+        # To a thread that is waiting, a freed request would look complete.
+        if self._holding or self.passed is not None:
             return
+        _gates.discard(self)
         for hear, tell in self._rounds:
             hear.free()
             tell.free()
 
 
 def _enforce_deadlines() -> None:
-    """End the job if a blocking call outlasts its timeout, since nothing can interrupt it."""
-    while all(monotonic() < deadline for deadline in list(_due.values())):
-        sleep(1)
+    """End the job if a blocking call outlasts its timeout, since nothing can interrupt it.
+
+    A call's time runs from when this first sees it, which spares the call a look at the clock.
+    """
+    seen: dict[Gate, tuple[object, float]] = {}
+    while all(time.monotonic() < due for gate, (call, due) in seen.items() if gate.passed is call):
+        time.sleep(0.5)
+        before, seen = seen, {}
+        for gate in list(_gates):
+            if (call := gate.passed) is not None:
+                same = gate in before and before[gate][0] is call
+                seen[gate] = before[gate] if same else (call, time.monotonic() + gate.timeout)
     logging.getLogger("meshcore").error(
         "MPI rank %d: a collective that all members had entered outlasted its timeout, so a "
         "member froze in it or the network failed. MPI cannot leave it: aborting the job.",
