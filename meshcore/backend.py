@@ -255,7 +255,8 @@ class Transport(ABC):
             broadcast:  f(address, src, nbytes, timeout)
             all_gather: f(address of out, address of t, nbytes of t, timeout)
 
-        One member may use it where another uses the method, so the two must meet.
+        One member may use it where another uses the method, so the two must meet. To leave a
+        call to the method, it raises `NotImplementedError` before any traffic.
         """
         return None
 

@@ -62,9 +62,11 @@ def tensor(rank):
     values = torch.arange(float(length)) + rank
     return values.repeat_interleave(2)[::2] if comm.rank == 1 else values
 
-for length in (5, 101, 1027):
+for length in (101, 1027):
     for name, check in kit.OPERATIONS.items():
         check(kit._Case(name, comm, torch.device("cpu"), shape=(length,), root=1))
+# On both sides of each threshold, for one member's part and for the three together.
+for length in (5, 6, 15, 16, 170, 171, 512, 513, 1027):
     t, out = tensor(comm.rank), torch.empty(3, length)
     comm.all_gather(out, t)
     assert out.equal(torch.stack([tensor(0), tensor(1), tensor(2)]))
@@ -72,6 +74,8 @@ for length in (5, 101, 1027):
     assert t.equal(tensor(2))
     comm.all_reduce(t)
     assert t.equal(3 * tensor(2))
+from mpi4py import MPI
+assert len(set(MPI.COMM_WORLD.allgather(comm._channel.ledger.collectives))) == 1
 """
     under(OPEN_MPI, 3, source)
 
@@ -101,6 +105,23 @@ MPI.COMM_WORLD.Create_group(everyone.Excl([3])).Barrier()
     output = under(OPEN_MPI, 5, source, code=None, deadline=120)
     for rank in (0, 1, 2, 4):
         assert f"rank {rank} blames [3]" in output
+
+
+def test_a_gather_past_one_piece_still_times_out_with_an_error(under):
+    """Rank 1 gets through the gate, if there is one, and no further."""
+    source = """
+import time, torch, meshcore, meshcore_mpi
+meshcore_mpi.MpiBackend().start()
+from meshcore_mpi import _memory
+_memory.PIECE = 2**16
+mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
+mesh.comm().barrier()
+mesh.set_timeout(2)
+if mesh.get_rank() == 1:
+    mesh.comm()._channel.connection._transport._gate.run(time.sleep, [600], 600)
+mesh.comm().all_gather(torch.empty(2, 2**16), torch.ones(2**16))
+"""
+    assert "CommTimeoutError: all_gather" in under(OPEN_MPI, 2, source, code=1, deadline=90)
 
 
 def test_a_member_that_freezes_inside_a_blocking_call_ends_the_job(under):

@@ -12,6 +12,7 @@ from torch import Tensor, is_inference_mode_enabled
 
 from meshcore._comm.channel import Channel
 from meshcore._comm.connection import Direct
+from meshcore._comm.ledger import Ledger
 from meshcore._comm.reductions import meaningful_ops
 
 
@@ -93,6 +94,8 @@ class Shortcuts:
         ledger.waiting = call = (operation, number, None, None)
         try:
             direct(first, second, size, connection.seconds)
+        except NotImplementedError:
+            return _take_back(ledger)
         except BaseException as error:
             channel.fail(call, error)
         ledger.waiting = None
@@ -116,12 +119,21 @@ def _reduce_on_cpu(channel: Channel, directs: _Directs) -> Callable[[Any, object
         ledger.waiting = call = ("all_reduce", number, None, None)
         try:
             direct(address, 0, t.nbytes, connection.seconds)
+        except NotImplementedError:
+            return _take_back(ledger)
         except BaseException as error:
             channel.fail(call, error)
         ledger.waiting = None
         return True
 
     return all_reduce
+
+
+def _take_back(ledger: Ledger) -> bool:
+    """The backend declined a call, which the general path will count again."""
+    ledger.collectives -= 1
+    ledger.waiting = None
+    return False
 
 
 def _address_finder(

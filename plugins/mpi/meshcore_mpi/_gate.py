@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,8 @@ BLOCKING_FROM = 2**15
 
 MESSAGE_TAG, _ARRIVAL_TAG = 0, 1
 
-_gates: set["Gate"] = set()
+# Not a WeakSet, which cannot be listed while another thread adds to it.
+_gates: set[weakref.ref["Gate"]] = set()
 
 
 class Gate:
@@ -25,7 +27,7 @@ class Gate:
     It is a dissemination barrier on persistent requests, which costs less than `Ibarrier`.
     """
 
-    __slots__ = ("_closed", "_holding", "_rounds", "passed", "timeout")
+    __slots__ = ("__weakref__", "_closed", "_holding", "_rounds", "passed", "timeout")
 
     def __init__(self, comm: Any, closed: threading.Event) -> None:
         rank, size, nothing = comm.rank, comm.size, bytearray()
@@ -41,7 +43,7 @@ class Gate:
             )
             for step in range((size - 1).bit_length())
         ]
-        _gates.add(self)
+        _gates.add(weakref.ref(self, _gates.discard))
 
     def run(self, collective: Callable[..., None], arguments: Any, timeout: float) -> None:
         self._holding, self.timeout = True, timeout
@@ -63,7 +65,6 @@ class Gate:
         # To a thread that is waiting, a freed request would look complete.
         if self._holding or self.passed is not None:
             return
-        _gates.discard(self)
         for hear, tell in self._rounds:
             hear.free()
             tell.free()
@@ -78,8 +79,8 @@ def _enforce_deadlines() -> None:
     while all(time.monotonic() < due for gate, (call, due) in seen.items() if gate.passed is call):
         time.sleep(0.5)
         before, seen = seen, {}
-        for gate in list(_gates):
-            if (call := gate.passed) is not None:
+        for reference in list(_gates):
+            if (gate := reference()) and (call := gate.passed) is not None:
                 same = gate in before and before[gate][0] is call
                 seen[gate] = before[gate] if same else (call, time.monotonic() + gate.timeout)
     logging.getLogger("meshcore").error(

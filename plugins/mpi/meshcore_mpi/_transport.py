@@ -39,12 +39,12 @@ class MpiTransport(Transport):
     def by_address(
         self, operation: str, dtype: torch.dtype, op: str | None
     ) -> _by_address.Direct | None:
-        link = (self, self._comm, self._gate, self._closed)
+        comm, gate = self._comm, self._gate
         if operation == "all_reduce" and op is not None:
-            return _by_address.all_reduce(*link, dtype, op)
+            return _by_address.all_reduce(comm, gate, self._closed, dtype, op)
         if operation == "broadcast":
-            return _by_address.broadcast(*link)
-        return _by_address.all_gather(*link) if operation == "all_gather" else None
+            return _by_address.broadcast(comm, gate)
+        return _by_address.all_gather(comm, gate) if operation == "all_gather" else None
 
     def send(self, t: Tensor, dst: int, timeout: float) -> None:
         for piece in pieces(t):
@@ -62,12 +62,12 @@ class MpiTransport(Transport):
 
     def broadcast(self, t: Tensor, src: int, timeout: float) -> None:
         for piece in pieces(t):
-            self._collective("Bcast", (raw(piece), src), t.nbytes, timeout, t)
+            self._collective("Bcast", (raw(piece), src), piece.nbytes, timeout, t)
 
     def all_reduce(self, t: Tensor, op: str, timeout: float) -> None:
         for piece in pieces(t):
             arguments = (MPI.IN_PLACE, typed(piece), OPS[op])
-            self._collective("Allreduce", arguments, t.nbytes, timeout, t)
+            self._collective("Allreduce", arguments, piece.nbytes, timeout, t)
 
     def reduce(self, t: Tensor, dst: int, op: str, timeout: float) -> None:
         self._reduce_into(t, t, dst, op, timeout)
@@ -85,21 +85,21 @@ class MpiTransport(Transport):
             self._collective("Allgather", (raw(t), raw(out)), t.nbytes, timeout, out, t)
         else:
             whole_to_all = ([t.nbytes] * self._size, [0] * self._size)
-            self._exchange(out, self._evenly(t), t, whole_to_all, out.nbytes, timeout)
+            self._exchange(out, self._evenly(t), t, whole_to_all, timeout)
 
     def gather(self, out: Tensor | None, t: Tensor, dst: int, timeout: float) -> None:
-        if (total := t.nbytes * self._size) <= PIECE:
+        if t.nbytes * self._size <= PIECE:
             self._collective("Gather", (raw(t), raw(out), dst), t.nbytes, timeout, out, t)
         else:
             incoming = self._only(None, t) if out is None else self._evenly(t)
-            self._exchange(out, incoming, t, self._only(dst, t), total, timeout)
+            self._exchange(out, incoming, t, self._only(dst, t), timeout)
 
     def scatter(self, out: Tensor, t: Tensor | None, src: int, timeout: float) -> None:
-        if (total := out.nbytes * self._size) <= PIECE:
+        if out.nbytes * self._size <= PIECE:
             self._collective("Scatter", (raw(t), raw(out), src), out.nbytes, timeout, out, t)
         else:
             outgoing = self._only(None, out) if t is None else self._evenly(out)
-            self._exchange(out, self._only(src, out), t, outgoing, total, timeout)
+            self._exchange(out, self._only(src, out), t, outgoing, timeout)
 
     def all_to_all(
         self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int], timeout: float
@@ -107,8 +107,7 @@ class MpiTransport(Transport):
         itemsize = t.itemsize
         incoming = side_by_side([count * itemsize for count in out_counts])
         outgoing = side_by_side([count * itemsize for count in in_counts])
-        # No member knows how large the others' tensors are, so all of them poll.
-        self._exchange(out, incoming, t, outgoing, 0, timeout)
+        self._exchange(out, incoming, t, outgoing, timeout)
 
     def close(self) -> None:
         self._closed.set()
@@ -139,7 +138,7 @@ class MpiTransport(Transport):
                 # MPICH 4.0 crashes on MPI_IN_PLACE at any other root.
                 piece = piece.clone() if out is t else piece
                 buffers = (typed(piece), typed(total))
-            self._collective("Reduce", (*buffers, OPS[op], dst), t.nbytes, timeout, piece, total)
+            self._collective("Reduce", (*buffers, OPS[op], dst), piece.nbytes, timeout, piece, out)
 
     def _evenly(self, part: Tensor) -> Parts:
         return side_by_side([part.nbytes] * self._size)
@@ -148,17 +147,11 @@ class MpiTransport(Transport):
         return [part.nbytes * (peer == member) for peer in range(self._size)], [0] * self._size
 
     def _exchange(
-        self,
-        out: Tensor | None,
-        incoming: Parts,
-        t: Tensor | None,
-        outgoing: Parts,
-        nbytes: int,
-        timeout: float,
+        self, out: Tensor | None, incoming: Parts, t: Tensor | None, outgoing: Parts, timeout: float
     ) -> None:
-        """Any parts of `t` to any parts of `out`."""
+        """Any parts of `t` to any parts of `out`. No member knows how large the others' are."""
         made: list[Any] = []
-        arguments = (in_parts(t, outgoing, made), in_parts(out, incoming, made))
-        self._collective("Alltoallw", arguments, nbytes, timeout, out, t)
+        request = self._comm.Ialltoallw(in_parts(t, outgoing, made), in_parts(out, incoming, made))
+        complete(request, timeout, self._closed, out, t)
         for datatype in made:
             datatype.Free()
