@@ -16,11 +16,11 @@ def complete(
     request: Any, timeout: float, closed: threading.Event, *buffers: object, status: Any = None
 ) -> float:
     """Poll a request, and say how long that took. Ctrl-C, the timeout and `closed` end the wait."""
-    for _ in _AT_ONCE:
-        if request.Test(status):
-            return 0.0
-    began, waited = time.monotonic(), 0.0
     try:
+        for _ in _AT_ONCE:
+            if request.Test(status):
+                return 0.0
+        began, waited = time.monotonic(), 0.0
         while not request.Test(status):
             waited = time.monotonic() - began
             if waited < _SPIN:
