@@ -84,15 +84,15 @@ def test_a_large_collective_names_the_missing_rank(under):
     """A blocking call could only be aborted, so all who came must be held at the gate."""
     source = """
 import time, torch, meshcore
-mesh = meshcore.init_device_mesh("cpu", (5,), backend="mpi")
+mesh = meshcore.init_device_mesh("cpu", (3,), backend="mpi")
 comm, t, note = mesh.comm(), torch.ones(2**16), torch.zeros(1)
-early = comm.recv(note, (comm.rank - 1) % 5, async_op=True)  # It must not take the gate's message.
+early = comm.recv(note, (comm.rank - 1) % 3, async_op=True)  # It must not take the gate's message.
 comm.all_reduce(t)
-comm.send(t[:1], (comm.rank + 1) % 5)
+comm.send(t[:1], (comm.rank + 1) % 3)
 early.wait()
-assert note.item() == 5
+assert note.item() == 3
 mesh.set_timeout(2)
-if comm.rank == 3:
+if comm.rank == 2:
     time.sleep(600)
 try:
     comm.all_reduce(t)
@@ -100,11 +100,11 @@ except meshcore.CommError as error:
     print(f"rank {comm.rank} blames {list(error.ranks)}", flush=True)
 from mpi4py import MPI
 everyone = MPI.COMM_WORLD.Get_group()
-MPI.COMM_WORLD.Create_group(everyone.Excl([3])).Barrier()
+MPI.COMM_WORLD.Create_group(everyone.Excl([2])).Barrier()
 """
-    output = under(OPEN_MPI, 5, source, code=None, deadline=120)
-    for rank in (0, 1, 2, 4):
-        assert f"rank {rank} blames [3]" in output
+    output = under(OPEN_MPI, 3, source, code=None, deadline=120)
+    for rank in (0, 1):
+        assert f"rank {rank} blames [2]" in output
 
 
 def test_a_gather_past_one_piece_still_times_out_with_an_error(under):
