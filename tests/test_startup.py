@@ -16,6 +16,7 @@ import meshcore
 from meshcore import CommError, CommTimeoutError, LaunchError, MismatchError, init_device_mesh
 from meshcore._processes import free_port
 from meshcore._torch.name_lookups import stop_name_lookups
+from meshcore._world import join
 from meshcore_gloo import GlooOptions
 from support.expect import SOON, assert_all_raise, works
 from support.plugins import OtherGloo, register
@@ -151,6 +152,21 @@ def test_two_processes_claim_one_rank(rank_claimed):
     for claimant in (found[rank_claimed], found[2]):
         pid = re.search(r"pid (\d+)", claimant.log)[1]
         assert f"({socket.gethostname()}, pid {pid})" in str(found[0].error)
+
+
+def test_a_verdict_that_was_read_outlives_the_store():
+    def main(index):
+        follow, acknowledge = join.Handshake.follow, join.Handshake._acknowledge
+
+        def follow_and_dawdle(self):
+            self._acknowledge = lambda: (time.sleep(2), acknowledge(self))
+            return follow(self)
+
+        join.Handshake.follow, join._LAST_CALL = follow_and_dawdle, 1.0
+        meshcore.init()
+
+    found = outcomes(3, main, env=lambda i: {"RANK": 0} if i == 2 else {})
+    assert_all_raise(found, LaunchError, "2 processes claim rank 0")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ A dead attempt's rank 0 gives none, and its successor sends those who wait there
 So no rank reads an earlier attempt's keys, and nothing rests on a launcher's restart count.
 """
 
+import contextlib
 import json
 import time
 from collections import Counter
@@ -226,7 +227,8 @@ class Handshake:
         if rival := json.loads(verdict).get(_REPLACED):
             raise _double_claim([self._entry, rival])  # type: ignore[misc]
         if error := verdicts.error_in(verdict):
-            self._acknowledge()
+            with contextlib.suppress(CommError):  # The store may be gone, but the verdict stands.
+                self._acknowledge()
             raise error
         seat = self._ask(lambda store: store.get(self._key(f"seat/{self._terms.rank}")))
         self._line.prefix += f"/{self._life}"
