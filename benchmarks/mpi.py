@@ -8,9 +8,10 @@ import torch
 from timing import medians
 
 import meshcore
+from meshcore._wording import name_bytes
 from meshcore_mpi import MpiBackend
 
-SIZES = {"1 KiB": 2**10, "1 MiB": 2**20, "4 MiB": 2**22, "16 MiB": 2**24, "64 MiB": 2**26}
+SIZES = [2**power for power in (10, 20, 22, 24, 26)]
 
 Contest = tuple[str, Callable[[], object], Callable[[], object]]
 
@@ -41,7 +42,8 @@ def contests(comm: meshcore.Communicator, nbytes: int) -> Iterator[Contest]:
 
 def main() -> None:
     comm = meshcore.init_device_mesh("cpu", (2,), backend="mpi").comm()
-    for label, nbytes in SIZES.items():
+    for nbytes in SIZES:
+        label = name_bytes(nbytes)
         for name, ours, bare in contests(comm, nbytes):
             calls = max(2**25 // max(nbytes, 2**16), 1)
             found = medians({"ours": ours, "bare": bare}, 201 if nbytes <= 2**22 else 41, calls)

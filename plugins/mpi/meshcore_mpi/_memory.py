@@ -54,9 +54,8 @@ def side_by_side(lengths: list[int]) -> Parts:
 def in_parts(t: Tensor | None, parts: Parts, made: list[Any]) -> Any:
     """One side of an `Alltoallw`. The caller frees the datatypes that this adds to `made`."""
     lengths, offsets = parts
-    nbytes = 0 if t is None else t.nbytes
-    memory = view(t.data_ptr(), nbytes) if t is not None and nbytes else MPI.BOTTOM
-    if nbytes <= PIECE:
+    memory = raw(t)[0] or MPI.BOTTOM
+    if t is None or t.nbytes <= PIECE:
         return [memory, lengths, offsets, [MPI.BYTE] * len(lengths)]
     made.extend(types := list(map(_as_datatype, lengths, offsets)))
     return [memory, [min(length, 1) for length in lengths], [0] * len(lengths), types]

@@ -62,12 +62,11 @@ class MpiTransport(Transport):
 
     def broadcast(self, t: Tensor, src: int, timeout: float) -> None:
         for piece in pieces(t):
-            self._collective("Bcast", (raw(piece), src), piece.nbytes, timeout, t)
+            self._collective("Bcast", (raw(piece), src), timeout, piece)
 
     def all_reduce(self, t: Tensor, op: str, timeout: float) -> None:
         for piece in pieces(t):
-            arguments = (MPI.IN_PLACE, typed(piece), OPS[op])
-            self._collective("Allreduce", arguments, piece.nbytes, timeout, t)
+            self._collective("Allreduce", (MPI.IN_PLACE, typed(piece), OPS[op]), timeout, piece)
 
     def reduce(self, t: Tensor, dst: int, op: str, timeout: float) -> None:
         self._reduce_into(t, t, dst, op, timeout)
@@ -75,28 +74,28 @@ class MpiTransport(Transport):
     def reduce_scatter(self, out: Tensor, t: Tensor, op: str, timeout: float) -> None:
         if t.nbytes <= PIECE:
             arguments = (typed(t), typed(out), OPS[op])
-            self._collective("Reduce_scatter_block", arguments, out.nbytes, timeout, out, t)
+            self._collective("Reduce_scatter_block", arguments, timeout, out, t)
             return
         for member, part in enumerate(t.chunk(self._size)):
             self._reduce_into(out, part, member, op, timeout)
 
     def all_gather(self, out: Tensor, t: Tensor, timeout: float) -> None:
         if out.nbytes <= PIECE:
-            self._collective("Allgather", (raw(t), raw(out)), t.nbytes, timeout, out, t)
+            self._collective("Allgather", (raw(t), raw(out)), timeout, t, out)
         else:
             whole_to_all = ([t.nbytes] * self._size, [0] * self._size)
             self._exchange(out, self._evenly(t), t, whole_to_all, timeout)
 
     def gather(self, out: Tensor | None, t: Tensor, dst: int, timeout: float) -> None:
         if t.nbytes * self._size <= PIECE:
-            self._collective("Gather", (raw(t), raw(out), dst), t.nbytes, timeout, out, t)
+            self._collective("Gather", (raw(t), raw(out), dst), timeout, t, out)
         else:
             incoming = self._only(None, t) if out is None else self._evenly(t)
             self._exchange(out, incoming, t, self._only(dst, t), timeout)
 
     def scatter(self, out: Tensor, t: Tensor | None, src: int, timeout: float) -> None:
         if out.nbytes * self._size <= PIECE:
-            self._collective("Scatter", (raw(t), raw(out), src), out.nbytes, timeout, out, t)
+            self._collective("Scatter", (raw(t), raw(out), src), timeout, out, t)
         else:
             outgoing = self._only(None, out) if t is None else self._evenly(out)
             self._exchange(out, self._only(src, out), t, outgoing, timeout)
@@ -119,12 +118,12 @@ class MpiTransport(Transport):
         self._closed.set()  # Freeing is collective, so the communicator is left to MPI.
 
     def _collective(
-        self, name: str, arguments: Any, nbytes: int, timeout: float, *tensors: Tensor | None
+        self, name: str, arguments: Any, timeout: float, alike: Tensor, other: Tensor | None = None
     ) -> None:
-        """`nbytes` chooses the form, so it must be the same on all members."""
-        if nbytes < BLOCKING_FROM:
+        """`alike` has the same size on all members, who must all choose the same form."""
+        if alike.nbytes < BLOCKING_FROM:
             request = getattr(self._comm, f"I{name.lower()}")(*arguments)
-            complete(request, timeout, self._closed, *tensors)
+            complete(request, timeout, self._closed, alike, other)
         else:
             self._gate.run(getattr(self._comm, name), arguments, timeout)
 
@@ -138,7 +137,7 @@ class MpiTransport(Transport):
                 # MPICH 4.0 crashes on MPI_IN_PLACE at any other root.
                 piece = piece.clone() if out is t else piece
                 buffers = (typed(piece), typed(total))
-            self._collective("Reduce", (*buffers, OPS[op], dst), piece.nbytes, timeout, piece, out)
+            self._collective("Reduce", (*buffers, OPS[op], dst), timeout, piece, total)
 
     def _evenly(self, part: Tensor) -> Parts:
         return side_by_side([part.nbytes] * self._size)
