@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -114,6 +114,13 @@ class Backend(ABC):
 
     def launcher_command(self, ranks: int) -> Sequence[str] | None:
         """For a backend that needs its own launcher, how `meshcore check` is to start ranks."""
+        return None
+
+    def device_sharing_variables(self, rank: int) -> Mapping[str, str] | None:
+        """Variables with which a rank may share its device, slowly, or None if there are none.
+
+        `meshcore check` sets them when it is asked for more ranks than there are devices.
+        """
         return None
 
     def options_from_native(self, native: object) -> Options | None:

@@ -4,7 +4,7 @@ import json
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -80,7 +80,7 @@ def check_backend(
             main = partial(
                 run_on_rank, subject.name, device_type, plugins, most, [c.name for c in batch]
             )
-            for check, outcome in _run_batch(subject, main, size, batch):
+            for check, outcome in _run_batch(subject, device_type, main, size, batch):
                 due.remove(check)
                 result = results[check.name]
                 result.cases += outcome.cases
@@ -97,12 +97,22 @@ def _rank_count(backend: meshcore.Backend, device_type: str, asked: int | None) 
     if device_type == "cpu" or backend.shares_devices:
         return asked or _MOST_RANKS
     devices = len(backend.device_ids(device_type))
-    if asked and asked > devices:
+    if asked and asked > devices and backend.device_sharing_variables(0) is None:
         raise meshcore.MeshError(f"{asked} ranks need a {device_type} device each, of {devices}.")
     return asked or min(devices, _MOST_RANKS)
 
 
-def _run_batch(backend: meshcore.Backend, main: Any, size: int, batch: Sequence[Check]) -> Any:
+def _environments(backend: meshcore.Backend, device_type: str, size: int) -> list[dict[str, str]]:
+    environments = plain_environments(size)
+    if backend.device_sharing_variables(0) and size > len(backend.device_ids(device_type)):
+        for rank, environment in enumerate(environments):
+            environment.update(backend.device_sharing_variables(rank) or {})
+    return environments
+
+
+def _run_batch(
+    backend: meshcore.Backend, device_type: str, main: Any, size: int, batch: Sequence[Check]
+) -> Iterator[tuple[Check, Result]]:
     """Yield each check with its outcome. The first failure ends the processes, and the batch."""
     with tempfile.TemporaryDirectory(prefix="meshcore-check-") as name:
         folder = Path(name)
@@ -110,7 +120,8 @@ def _run_batch(backend: meshcore.Backend, main: Any, size: int, batch: Sequence[
         if command := backend.launcher_command(size):
             ranks = LaunchedRanks(partial(main, folder), command, folder)
         else:
-            ranks = ForkedRanks(partial(main, folder), plain_environments(size), folder, PRELOADED)
+            environments = _environments(backend, device_type, size)
+            ranks = ForkedRanks(partial(main, folder), environments, folder, PRELOADED)
         try:
             _await_start(ranks, folder, size)
             for check in batch:

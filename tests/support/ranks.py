@@ -23,6 +23,7 @@ class Outcome:
     took: float = 0.0
     took_to_exit: float = 0.0
     log: str = ""
+    code: int | None = None
 
 
 def _main(packed, folder):
@@ -42,11 +43,14 @@ def _main(packed, folder):
         (folder / f"{index}.outcome").write_bytes(cloudpickle.dumps(outcome))
 
 
-def outcomes(size, function, *, env=lambda index: {}, started=None, unawaited=(), deadline=90):
+def outcomes(
+    size, function, *, env=lambda index: {}, started=None, unawaited=(), deadline=90, any_code=False
+):
     """Run `function(index)` in processes whose environments say rank `index` of `size`.
 
     `env(index)` changes a process's environment, where None unsets. `started` is how many there
-    are, if not `size`. Those in `unawaited` are killed once the others have ended.
+    are, if not `size`. Those in `unawaited` are killed once the others have ended. With
+    `any_code`, a process may end otherwise than by returning or raising.
     """
     count = started or size
     base = plain_environments(size)[0]
@@ -78,8 +82,9 @@ def outcomes(size, function, *, env=lambda index: {}, started=None, unawaited=()
             found.append(outcome)
             if index not in unawaited:
                 assert index in ended, f"process {index} hung"
-                code = ranks.exit_codes()[index]
-                assert code == (1 if outcome.error else 0), f"process {index} ended with {code}"
+                outcome.code = code = ranks.exit_codes()[index]
+                usual = code == (1 if outcome.error else 0)
+                assert usual or any_code, f"process {index} ended with {code}"
         return found
 
 

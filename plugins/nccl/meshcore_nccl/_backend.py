@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshcore import GroupSpec, NativeBackend, Options
@@ -18,7 +20,7 @@ class NcclBackend(NativeBackend):
     name = "nccl"
     device_types = ("cuda",)
     priority = 50
-    variables = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME")
+    variables = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "NCCL_HOSTID")
     options_class = NcclOptions
     stream_ordered = True
 
@@ -36,6 +38,14 @@ class NcclBackend(NativeBackend):
                 "CUDA_VISIBLE_DEVICES, and that the job or container was given a device"
             )
         return None
+
+    def device_ids(self, device_type: str) -> Sequence[str]:
+        """NCCL refuses two ranks on one GPU only if it takes them to be on one host."""
+        host = os.environ.get("NCCL_HOSTID")
+        return [f"{host}/{uuid}" if host else uuid for uuid in super().device_ids(device_type)]
+
+    def device_sharing_variables(self, rank: int) -> Mapping[str, str]:
+        return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
     def options_from_native(self, native: object) -> Options | None:
         is_ours = native_class() is not None and isinstance(native, native_class().Options)

@@ -1,0 +1,67 @@
+"""`comm()` beside bare `torch.distributed`, on the same NCCL group. Ranks may share a GPU."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import meshcore
+from meshcore._bench.cases import Case
+from meshcore._bench.timing import measure
+from meshcore._processes import ForkedRanks, plain_environments
+from meshcore._wording import name_bytes
+
+SIZES = (2**10, 2**20, 2**24)
+ROUNDS = 41
+
+
+def through_torch(case: Case) -> Callable[[], object]:
+    if case.operation == "all_reduce":
+        return partial(dist.all_reduce, case.t)
+    gathers = case.operation == "all_gather"
+    call = dist.all_gather_into_tensor if gathers else dist.reduce_scatter_tensor
+    return partial(call, case.out, case.t)
+
+
+def compare() -> None:
+    mesh = meshcore.init_device_mesh("cuda", (-1,))
+    assert mesh.get_group() is dist.group.WORLD
+    comm = mesh.comm()
+    for operation in ("all_reduce", "all_gather", "reduce_scatter"):
+        for nbytes in SIZES:
+            case = Case.make(operation, nbytes, comm.rank, comm.size, mesh.device)
+            bare = through_torch(case)
+            calls = {"torch": bare, "comm": case.through(comm), "torch again": bare}
+            theirs, ours, again = measure(case, calls, comm, ROUNDS)
+            assert not ours.wrong
+            print(
+                f"{operation:15}{name_bytes(nbytes):>7}: torch {theirs.microseconds:8.1f} us, "
+                f"comm() {ours.microseconds / theirs.microseconds:.3f}x, "
+                f"torch against itself {again.microseconds / theirs.microseconds:.3f}x",
+                flush=True,
+            )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    size = parser.parse_args().ranks
+    environments, nccl = plain_environments(size), meshcore.get_backend("nccl")
+    if size > torch.cuda.device_count():
+        for rank, environment in enumerate(environments):
+            environment.update(nccl.device_sharing_variables(rank) or {})
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = ForkedRanks(compare, environments, Path(folder), [])
+        for process in ranks.processes:
+            process.join()
+        print(ranks.logs[0].read_text(), end="")
+    return any(ranks.exit_codes())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
