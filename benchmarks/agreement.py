@@ -9,9 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from meshcore._control.agreement import Wait, first_offer, run_round
+from meshcore._control.identity import Process
+from meshcore._control.proposals import Proposal
 from meshcore._torch.name_lookups import stop_name_lookups
-from meshcore._world.identity import introduction
-from meshcore._world.meeting import Meeting
 
 TIMEOUT = timedelta(minutes=2)
 
@@ -22,11 +23,11 @@ def compare(size: int) -> None:
     gate = threading.Barrier(size, action=lambda: marks.append(time.perf_counter()))
 
     def client(rank: int, store: Any) -> None:
-        meeting = Meeting(None, "", introduction(rank), range(size), "making a mesh", TIMEOUT)
-        entry = {**introduction(rank), "same": {"mesh": "(dp=8, tp=8)"}, "offer": None}
+        own = Proposal(Process.current(rank), {"mesh": "(dp=8, tp=8)"}, 0)
         for turn in range(3):
             gate.wait()
-            meeting._exchange(store, f"agree/{turn}", entry, size, lambda entries: None)
+            wait = Wait("making a mesh", range(size), f"agree/{turn}")
+            run_round(store, wait, own, first_offer, TIMEOUT.total_seconds())
             gate.wait()
             if store.add(f"count/{turn}", 1) == size:
                 store.set(f"open/{turn}", "1")

@@ -8,7 +8,7 @@ import torch
 from timing import medians
 
 import meshcore
-from meshcore._wording import name_bytes
+from meshcore._util.wording import name_bytes
 from meshcore_mpi import MpiBackend
 
 SIZES = [2**power for power in (10, 20, 22, 24, 26)]

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 import meshcore
-from meshcore._bench.cases import Case
-from meshcore._bench.timing import measure
-from meshcore._processes import ForkedRanks, plain_environments
-from meshcore._wording import name_bytes
+from meshcore._util.processes import ForkedRanks, plain_environments
+from meshcore._util.wording import name_bytes
+from meshcore.cli.bench.cases import Case
+from meshcore.cli.bench.timing import measure
 
 SIZES = (2**10, 2**20, 2**24)
 ROUNDS = 41

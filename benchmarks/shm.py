@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 import meshcore
-from meshcore._bench.cases import Case
-from meshcore._bench.timing import measure
-from meshcore._wording import name_bytes
+from meshcore._util.wording import name_bytes
 from meshcore.cli.bench import SIZES
+from meshcore.cli.bench.cases import Case
+from meshcore.cli.bench.timing import measure
 from meshcore_mpi import MpiBackend
 
 OTHERS = (
@@ -77,7 +77,7 @@ def against_peers(shm: meshcore.DeviceMesh, plot: Path | None) -> None:
         if comm.rank == 0:
             print(f"{name_bytes(nbytes):>8}, in us: {'; '.join(cells)}", flush=True)
     if plot and comm.rank == 0:
-        from meshcore._bench.plot import draw
+        from meshcore.cli.bench.plot import draw
 
         draw(all_rows, "float32 on 2 ranks", plot)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh as torch_mesh
 
 import meshcore
-from meshcore._processes import ForkedRanks, plain_environments
+from meshcore._util.processes import ForkedRanks, plain_environments
 
 VIEWS = [((2, 2, 2), (outer, "cp", "tp")) for outer in ("batch", "dp_shard", "dp")]
 VIEWS += [((2, 4), ("efsdp", "ep"))]  # type: ignore[list-item]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from meshcore._settings import as_timeout
+from meshcore._util.settings import as_timeout
 from meshcore.errors import MeshError
 
 if TYPE_CHECKING:
@@ -110,6 +110,12 @@ class Backend(ABC):
         """Join the other members, and return a `Transport`. Only members call it, all at once.
 
         It runs on a thread of its own, with this rank's device bound.
+        """
+
+    def exit_failing(self, code: int) -> None:  # noqa: B027
+        """Hear, at exit, that `sys.exit` was given this code, which is not 0.
+
+        A runtime whose own end waits for all ranks, as `MPI_Finalize` does, must then not wait.
         """
 
     def launcher_command(self, ranks: int) -> Sequence[str] | None:

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import meshcore
-from meshcore._bench.cases import Case
 from meshcore.cli import bench, main
+from meshcore.cli.bench.cases import Case
 from support.programs import execute
 from support.ranks import outcomes
 

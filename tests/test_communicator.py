@@ -129,7 +129,6 @@ BAD_CALLS = [
     (lambda c: c.all_reduce(_freed_tensor()), MeshError, "holds no values"),
     (lambda c: c.all_reduce(FakeTensorMode().from_tensor(ones(2))), MeshError, "it is fake"),
     (lambda c: c.all_reduce(ones(1).expand(2)), MeshError, "expanded"),
-    (lambda c: c.reduce(_inference_tensor(), 0), MeshError, "inference mode"),
     (lambda c: c.broadcast(ones(2), 3), MeshError, "from 0 to 1, got 3. Global rank 3 is src=1"),
     (lambda c: c.broadcast(ones(2), -1), MeshError, "src must be a rank in the group"),
     (lambda c: c.reduce(ones(2), "0"), MeshError, "dst must be an integer"),

@@ -219,6 +219,6 @@ def _stop_waits_from_blocking(comm):
         def wait(self):
             pass
 
-    connection = comm._channel.connection
+    connection = comm._group.connection
     issue = connection._issuer("all_reduce", "sum")
     connection._issuer = lambda *_: lambda *arguments: OnStream(issue(*arguments))

@@ -38,7 +38,7 @@ def test_commands_are_accepted(monkeypatch, tmp_path):
         monkeypatch.setattr(f"meshcore.cli.{name}.run", lambda options: 0)
     monkeypatch.chdir(tmp_path)
     texts = [block for page in PAGES for block in blocks(page, "sh")]
-    texts += [path.read_text() for path in ROOT.glob("meshcore/cli/*.py")]
+    texts += [path.read_text() for path in ROOT.glob("meshcore/cli/**/*.py")]
     lines = re.findall(r"^(?:  )?(?:srun )?meshcore ([^>\n]*)", "\n".join(texts), re.MULTILINE)
     assert len(lines) > 15
     for line in lines:

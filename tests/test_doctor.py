@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import meshcore
-from meshcore._doctor import host, probe
 from meshcore.cli import main
+from meshcore.cli.doctor import host, probe
 from support.programs import execute
 from support.ranks import outcomes
 

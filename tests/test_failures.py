@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import meshcore
 from meshcore import CommError, CommTimeoutError, MismatchError, init_device_mesh
+from meshcore._world.world import state_of
 from support.expect import assert_all_raise, works
 from support.ranks import on_ranks, outcomes, run
 
@@ -194,13 +195,14 @@ def test_a_healthy_job_sends_the_store_nothing():
         comm = init_device_mesh("cpu", (2,), world=world).comm()
         comm.barrier()
         calls = []
-        world._peers._presence.line.ask = world._peers._presence.line.start = calls.append
+        client = state_of(world).diagnoser.client
+        client.call = client.start = calls.append
         keys = store.num_keys()
         for _ in range(20):
             comm.all_reduce(torch.ones(1))
         assert (calls, store.num_keys()) == ([], keys)
         comm.barrier()
-        del world._peers._presence.line.ask, world._peers._presence.line.start
+        del client.call, client.start
 
     run(2, main)
 

@@ -20,7 +20,7 @@ def test_every_exported_name_exists_and_is_documented():
     public = {
         n for n in dir(meshcore) if n[0] != "_" and not inspect.ismodule(getattr(meshcore, n))
     }
-    assert public - {"TYPE_CHECKING"} == set(meshcore.__all__)
+    assert public == set(meshcore.__all__)
 
 
 def test_errors_have_the_promised_bases():

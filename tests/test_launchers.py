@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from test_detect_launch import HOST_LISTS
 
 from meshcore._launch.hostlist import first_host
-from meshcore._processes import free_port
+from meshcore._util.processes import free_port
 from support import slurm
 from support.hosts import two_hosts
 from support.programs import (

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcore import Layout, MeshError, _strides
+from meshcore import Layout, MeshError, strides
 from meshcore._launch import hostlist
 
 
-@pytest.mark.parametrize("module", [_strides, hostlist])
+@pytest.mark.parametrize("module", [strides, hostlist])
 def test_worked_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted

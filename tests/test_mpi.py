@@ -75,7 +75,7 @@ for length in (5, 6, 15, 16, 170, 171, 512, 513, 1027):
     comm.all_reduce(t)
     assert t.equal(3 * tensor(2))
 from mpi4py import MPI
-assert len(set(MPI.COMM_WORLD.allgather(comm._channel.ledger.collectives))) == 1
+assert len(set(MPI.COMM_WORLD.allgather(comm._group.collectives))) == 1
 """
     under(OPEN_MPI, 3, source)
 
@@ -118,7 +118,7 @@ mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
 mesh.comm().barrier()
 mesh.set_timeout(2)
 if mesh.get_rank() == 1:
-    mesh.comm()._channel.connection._transport._gate.run(time.sleep, [600], 600)
+    mesh.comm()._group.connection._transport._gate.run(time.sleep, [600], 600)
 mesh.comm().all_gather(torch.empty(2, 2**16), torch.ones(2**16))
 """
     assert "CommTimeoutError: all_gather" in under(OPEN_MPI, 2, source, code=1, deadline=90)
@@ -131,7 +131,7 @@ mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
 mesh.comm().barrier()
 mesh.set_timeout(2)
 if mesh.get_rank() == 1:
-    mesh.comm()._channel.connection._transport._gate.run(time.sleep, [600], 600)
+    mesh.comm()._group.connection._transport._gate.run(time.sleep, [600], 600)
 mesh.comm().all_reduce(torch.ones(2**16))
 """
     output = under(OPEN_MPI, 2, source, code=1, deadline=90)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import meshcore
-from meshcore._plan.placement import Placement
 from meshcore.cli import main
+from meshcore.cli.plan.placement import Placement
 from support.programs import ROOT, python
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import meshcore
 from meshcore import BackendUnavailableError, CommError, MismatchError, init_device_mesh
-from meshcore._processes import plain_environments
+from meshcore._util.processes import plain_environments
 from support.expect import assert_all_raise
 from support.hosts import dealt, two_hosts
 from support.programs import finish, need, started

@@ -14,9 +14,11 @@ import torch.distributed as dist
 
 import meshcore
 from meshcore import CommError, CommTimeoutError, LaunchError, MismatchError, init_device_mesh
-from meshcore._processes import free_port
+from meshcore._control import rendezvous
+from meshcore._control.server import HostedStore
 from meshcore._torch.name_lookups import stop_name_lookups
-from meshcore._world import join
+from meshcore._util.processes import free_port
+from meshcore._world.world import state_of
 from meshcore_gloo import GlooOptions
 from support.expect import SOON, assert_all_raise, works
 from support.plugins import OtherGloo, register
@@ -154,15 +156,15 @@ def test_two_processes_claim_one_rank(rank_claimed):
         assert f"({socket.gethostname()}, pid {pid})" in str(found[0].error)
 
 
-def test_a_verdict_that_was_read_outlives_the_store():
+def test_a_decision_that_was_read_outlives_the_store():
     def main(index):
-        follow, acknowledge = join.Handshake.follow, join.Handshake._acknowledge
+        accept = rendezvous.Rendezvous._accept
 
-        def follow_and_dawdle(self):
-            self._acknowledge = lambda: (time.sleep(2), acknowledge(self))
-            return follow(self)
+        def dawdle_and_accept(self, decision):
+            time.sleep(0 if isinstance(self._client, HostedStore) else 1)
+            return accept(self, decision)
 
-        join.Handshake.follow, join._LAST_CALL = follow_and_dawdle, 1.0
+        rendezvous.Rendezvous._accept, rendezvous._GRACE_FOR_ARRIVALS = dawdle_and_accept, 0.5
         meshcore.init()
 
     found = outcomes(3, main, env=lambda i: {"RANK": 0} if i == 2 else {})
@@ -302,7 +304,9 @@ def _most_store_calls(size):
         store = CountingStore(server.clone(), counters[rank])
         ready.wait()
         with meshcore.World(store, rank, size, device="cpu", timeout=60) as world:
-            with world._meet(range(size), "a test", world.timeout, {"mesh": "equal"}):
+            with state_of(world).collective(
+                range(size), "a test", world.timeout, {"mesh": "equal"}
+            ):
                 pass
             counters[rank] = counters[rank].copy()
             ready.wait()

@@ -1,5 +1,5 @@
-"""`Communicator`: one contract for collectives, on every backend.
+"""One group's calls, with one meaning on every backend.
 
-A call goes from `communicator` (checks) through `lowering` (rewrites it into what the backend
-has) to a `connection`, native or over a transport. Its `channel` tracks progress and failure.
+`communicator` checks a call, `derived.lowering` rewrites it into a step that the backend has, and
+`group` counts it and hands it to a `connection`. `fast_path` skips the middle where it can.
 """

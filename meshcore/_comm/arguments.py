@@ -6,9 +6,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from meshcore._shapes import as_integer
+from meshcore._layout.shapes import as_integer
 from meshcore._torch.compat import holds_values, wraps_another
-from meshcore._wording import listed
+from meshcore._util.wording import listed
 from meshcore.errors import MeshError
 
 
@@ -38,7 +38,14 @@ def check_tensor(t: object, name: str, devices: Collection[torch.device] | None)
 
 
 def _has_memory(t: Tensor) -> bool:
-    return holds_values(t) and (wraps_another(t) or bool(t.data_ptr()))
+    """FSDP frees a tensor by resizing its storage, which leaves its views' shapes as they were."""
+    if not holds_values(t) or wraps_another(t):
+        return holds_values(t)
+    span = t.numel()
+    if not t.is_contiguous():
+        span = 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True))
+    fits = t.untyped_storage().nbytes() >= (t.storage_offset() + span) * t.itemsize
+    return fits and bool(t.data_ptr())
 
 
 def check_writable(t: Tensor, name: str) -> None:
@@ -47,11 +54,6 @@ def check_writable(t: Tensor, name: str) -> None:
     ):
         raise MeshError(
             f"{name} is written to, but it is expanded: its elements share memory. Pass a clone()."
-        )
-    if t.is_inference() and not torch.is_inference_mode_enabled():
-        raise MeshError(
-            f"{name} is written to, but it was made in inference mode. Call inside "
-            "torch.inference_mode(), or pass a clone()."
         )
 
 

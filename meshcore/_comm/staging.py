@@ -1,11 +1,15 @@
 """Turns users' tensors into the flat, contiguous ones that backends get."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshcore._torch.compat import holds_values, wraps_another
+
+Step = tuple[Any, ...]
 
 
 def _is_dense(t: Tensor) -> bool:
@@ -39,18 +43,28 @@ def apart_from(out: Tensor, t: Tensor) -> Tensor:
     return _copy(t) if first < second + t.nbytes and second < first + out.nbytes else t
 
 
+def scaled(t: Tensor, factor: Any) -> Tensor:
+    return t if factor is None else _copy(t).mul_(factor)
+
+
 def as_bytes(t: Tensor) -> Tensor:
     return t if t.dtype is torch.uint8 else t.view(torch.uint8)
 
 
 class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
-    """One call's temporary buffers, each with the step that delivers it once the call has ended."""
+    """One call, ready to start: its `step`, and temporary buffers with what delivers each.
 
-    __slots__ = ()
+    Staging is done on the caller's thread, before any traffic, and writes to no tensor of theirs.
+    """
+
+    #: An operation with the arguments of `Transport`'s method, or nothing for empty tensors.
+    step: Step = ()
+    #: Whether it touches inference tensors, which torch writes to only in inference mode.
+    inference = False
 
     def read(self, t: Tensor) -> Tensor:
         """A buffer with the values of `t`, which must not be written to."""
-        return _flat(t if _is_dense(t) else _copy(t))
+        return self._noted(_flat(t if _is_dense(t) else _copy(t)))
 
     def pair(self, out: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """Buffers to write `out` and to read `t` that do not overlap."""
@@ -59,28 +73,42 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
 
     def write(self, t: Tensor) -> Tensor:
         """A buffer whose contents end up in `t`."""
-        return _flat(t) if _is_dense(t) else self._delivered_to(t, _blank(t, [t.numel()]))
+        dense = _is_dense(self._noted(t))
+        return _flat(t) if dense else self._delivered_to(t, _blank(t, [t.numel()]))
 
-    def update(self, t: Tensor) -> Tensor:
-        """A buffer with the values of `t`, whose contents end up in `t`."""
-        return _flat(t) if _is_dense(t) else self._delivered_to(t, self.read(t))
+    def update(self, t: Tensor, factor: Any = None) -> Tensor:
+        """A buffer with the values of `t`, times `factor`, whose contents end up in `t`."""
+        if _is_dense(self._noted(t)) and factor is None:
+            return _flat(t)
+        return self._delivered_to(t, self.read(scaled(t, factor)))
 
     def later(self, buffer: Tensor, deliver: Callable[[Tensor], object]) -> Tensor:
         self.append((buffer, deliver))
         return buffer
 
+    def run(self, issue: Callable[..., Any]) -> Any:
+        if not (self.step and self._needs_mode()):
+            return issue(*self.step) if self.step else None
+        with torch.inference_mode():
+            return issue(*self.step)
+
     def finish(self) -> None:
         """Deliver. Later buffers stand in for earlier ones, so they go first."""
-        while self:
-            buffer, deliver = self.pop()
-            if buffer.is_inference():  # The caller may have left that mode before it waits.
-                with torch.inference_mode():
-                    deliver(buffer)
-            else:
+        with torch.inference_mode() if self._needs_mode() else contextlib.nullcontext():
+            while self:
+                buffer, deliver = self.pop()
                 deliver(buffer)
-            if buffer.is_cuda or buffer.is_xpu:
-                # The caller may wait on another stream than the one that allocated the buffer.
-                buffer.record_stream(torch.accelerator.current_stream(buffer.device))
+                if buffer.is_cuda or buffer.is_xpu:
+                    # The caller may wait on another stream than the one that allocated the buffer.
+                    buffer.record_stream(torch.accelerator.current_stream(buffer.device))
+
+    def _noted(self, t: Tensor) -> Tensor:
+        if t.is_inference() or torch.is_inference_mode_enabled():
+            self.inference = True
+        return t
+
+    def _needs_mode(self) -> bool:
+        return self.inference and not torch.is_inference_mode_enabled()
 
     def _delivered_to(self, t: Tensor, buffer: Tensor) -> Tensor:
         return self.later(buffer, lambda done: t.detach().copy_(done.view(t.shape)))

@@ -8,21 +8,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from meshcore._launch.launcher import Launch, Launcher, integer
-from meshcore._launch.none import NoLauncher
-from meshcore._launch.openmpi import OpenMpi
-from meshcore._launch.pals import Pals
-from meshcore._launch.plain import PlainVariables
+from meshcore._launch.mpi import Jsrun, Mvapich, OpenMpi, Pals, Pmix
+from meshcore._launch.plain import NoLauncher, PlainVariables, no_rank_warning
 from meshcore._launch.pmi import Pmi
 from meshcore._launch.ports import CUSTOMARY_PORT, port_for_job
 from meshcore._launch.slurm import Slurm, idle_tasks_warning
 from meshcore._launch.torchrun import Torchrun
 from meshcore._plugins.registry import registry
-from meshcore._wording import name_error, quoted
+from meshcore._util.wording import name_error, quoted
 from meshcore.errors import LaunchError
 
 _log = logging.getLogger("meshcore")
 
-_OURS = (Torchrun(), PlainVariables(), OpenMpi(), Pmi(), Pals(), Slurm(), NoLauncher())
+_MPI = (OpenMpi(), Pmi(), Mvapich(), Pals(), Jsrun(), Pmix())
+_OURS = (Torchrun(), PlainVariables(), *_MPI, Slurm(), NoLauncher())
+_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 def detect_launch(env: Mapping[str, str] | None = None) -> Launch:
@@ -35,7 +35,7 @@ def detect_launch(env: Mapping[str, str] | None = None) -> Launch:
     launchers = _all_launchers()
     launch = _forced(launchers, clean) or _innermost(launchers, clean)
     unlaunched = launch.launcher == NoLauncher.name and "MESHCORE_LAUNCHER" not in clean
-    if unlaunched and (warning := idle_tasks_warning(clean)):
+    if unlaunched and (warning := idle_tasks_warning(clean) or no_rank_warning(clean)):
         _log.warning(warning)
     launch = replace(launch, job_id=clean.get("MESHCORE_JOB_ID", launch.job_id))
     address = _user_address(clean) or ("127.0.0.1" if launch.one_host else launch.master_addr)
@@ -54,14 +54,28 @@ def detect_launch(env: Mapping[str, str] | None = None) -> Launch:
     return replace(launch, master_addr=address, master_port=port or _derived_port(launch))
 
 
+def launch_at(rank: int, world_size: int) -> Launch:
+    """The launch of a process that knows its own place, which may not be its launcher's."""
+    if world_size > 1 and _launch_if_at(rank, world_size):
+        return detect_launch()
+    env = {name: value for name, value in os.environ.items() if name not in _PLACE}
+    place = {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
+    return detect_launch({**env, **place, "MESHCORE_LAUNCHER": PlainVariables.name})
+
+
 def local_rank_of(rank: int, world_size: int) -> int | None:
     """The launcher's local rank, if the launcher agrees on this process's rank and the size."""
+    launch = _launch_if_at(rank, world_size)
+    return launch.local_rank if launch else None
+
+
+def _launch_if_at(rank: int, world_size: int) -> Launch | None:
     env, launchers = _cleaned(os.environ), _all_launchers()
     try:
         launch = _forced(launchers, env) or _innermost(launchers, env)
     except LaunchError:
         return None
-    return launch.local_rank if (launch.rank, launch.world_size) == (rank, world_size) else None
+    return launch if (launch.rank, launch.world_size) == (rank, world_size) else None
 
 
 def variables_read() -> list[str]:
@@ -84,7 +98,9 @@ def variables_read() -> list[str]:
 
 
 def _cleaned(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value.strip() for name, value in env.items() if value.strip()}
+    """Scripts, Hugging Face's among them, set a place to -1 to say that there is none."""
+    stripped = ((name, value.strip()) for name, value in env.items())
+    return {name: v for name, v in stripped if v and not (v == "-1" and name in _PLACE)}
 
 
 def _all_launchers() -> list[Launcher]:

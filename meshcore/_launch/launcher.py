@@ -29,7 +29,7 @@ class Launcher(ABC):
 
     #: What `MESHCORE_LAUNCHER` and `Launch.launcher` call it.
     name: str
-    #: Launchers nest, and of those detected the deepest wins. Ours range from 10 (Slurm) to 50
+    #: Launchers nest, and of those detected the deepest wins. Ours range from 5 (PMIx) to 50
     #: (torchrun).
     depth: int = 35
 

@@ -1,4 +1,4 @@
-"""`RANK` and `WORLD_SIZE`, set by hand or by a launcher that imitates torchrun."""
+"""`RANK` and `WORLD_SIZE`, set by hand, by a launcher that imitates torchrun, or not at all."""
 
 from collections.abc import Mapping
 
@@ -14,3 +14,25 @@ class PlainVariables(Launcher):
 
     def read(self, env: Mapping[str, str]) -> Launch:
         return read_place(self.name, env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+class NoLauncher(Launcher):
+    name = "none"
+    depth = 0
+
+    def detect(self, env: Mapping[str, str]) -> bool:
+        return True
+
+    def read(self, env: Mapping[str, str]) -> Launch:
+        return Launch(launcher=self.name, rank=0, world_size=1, local_rank=0, one_host=True)
+
+
+def no_rank_warning(env: Mapping[str, str]) -> str | None:
+    """What to tell a user whose processes would each be a world of one, as under `mp.spawn`."""
+    if "MASTER_PORT" not in env or "WORLD_SIZE" in env:
+        return None
+    return (
+        "MASTER_PORT is set, but RANK and WORLD_SIZE are not, so this process runs as a single "
+        "rank. Set those two, or call meshcore.init(rank=, world_size=) first. To run alone, set "
+        "MESHCORE_LAUNCHER=none."
+    )

@@ -1,26 +1,27 @@
 """The ways to make a root mesh."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from meshcore import _shapes
-from meshcore._layout import Layout
+from meshcore._comm.connections.native import NativeConnection
+from meshcore._comm.group import Group
+from meshcore._control.agreement import Agreement
+from meshcore._layout import shapes
+from meshcore._layout.layout import Layout
 from meshcore._mesh.family import Dimension, Family, describe_ranks
 from meshcore._plugins.choice import BackendArgument, Choice, per_dimension, read_backend_argument
-from meshcore._settings import Timeout, as_timeout
 from meshcore._torch import tables
 from meshcore._torch.compat import has_distributed, holds_values, real_tensors
-from meshcore._world import devices, foreign
+from meshcore._util.settings import Timeout, as_timeout
+from meshcore._world import adopted, devices
 from meshcore._world.default import default_world
-from meshcore._world.group import Group
-from meshcore._world.meeting import Meeting
-from meshcore._world.world import World
+from meshcore._world.state import WorldState
+from meshcore._world.world import World, state_of
 from meshcore.backend import NativeBackend, Options
 from meshcore.errors import MeshError
 
@@ -43,28 +44,19 @@ def read_grid(grid: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if isinstance(grid, torch.Tensor) and not holds_values(grid):
         raise MeshError("A fake or meta tensor holds no ranks. Pass the grid as nested lists.")
     with real_tensors():
-        return _shapes.read_grid(grid)
+        return shapes.read_grid(grid)
 
 
 def connect_mesh(plan: Plan) -> Family:
     """Collective over the world. Arguments that are wrong in any world are refused first."""
     device_type = devices.as_device_type(plan.device_type)
-    plan = dataclasses.replace(plan, names=_shapes.as_names(plan.names, len(plan.shape)))
+    plan = dataclasses.replace(plan, names=shapes.as_names(plan.names, len(plan.shape)))
     timeout = read_backend_argument(plan.backend)[1].timeout or plan.timeout
     _choices(plan, Choice(None, Options(timeout=1)))
-    with _world_for(plan.world, device_type, timeout) as world:
-        return _connect_in(world, plan, device_type or world._wanted.type)
-
-
-@contextlib.contextmanager
-def _world_for(given: object, device_type: str | None, timeout: Timeout | None) -> Iterator[World]:
-    if given is None:
-        with default_world(device_type or "auto", timeout) as world:
-            yield world
-    elif isinstance(given, World):
-        yield given
-    else:
-        raise MeshError(f"world must be a meshcore.World, got {given!r}.")
+    if plan.world is not None:
+        return _connect_in(state_of(plan.world), plan, device_type)
+    with default_world(device_type or "auto", timeout) as world:
+        return _connect_in(world, plan, device_type)
 
 
 def _choices(plan: Plan, inherited: Choice) -> tuple[Choice, list[Choice]]:
@@ -76,7 +68,7 @@ def _choices(plan: Plan, inherited: Choice) -> tuple[Choice, list[Choice]]:
 
 def _lay_out(plan: Plan, size: int) -> Layout:
     if plan.ranks is None:
-        return Layout(_shapes.fit_shape(plan.shape, size, "the world"), plan.names)
+        return Layout(shapes.fit_shape(plan.shape, size, "the world"), plan.names)
     if max(plan.ranks) >= size:
         raise MeshError(
             f"The mesh holds rank {max(plan.ranks)}, but the world has only ranks 0 to {size - 1}. "
@@ -85,8 +77,9 @@ def _lay_out(plan: Plan, size: int) -> Layout:
     return Layout(plan.shape, plan.names, plan.ranks)
 
 
-def _connect_in(world: World, plan: Plan, device_type: str) -> Family:
-    default, choices = _choices(plan, world._choice)
+def _connect_in(world: WorldState, plan: Plan, device_type: str | None) -> Family:
+    device_type = device_type or world.wanted_device.type
+    default, choices = _choices(plan, world.choice)
     labels = plan.names or range(len(plan.shape))
     timeout = max(choice.timeout for choice in (default, *choices))
     # A misfit is raised only after the ranks have compared notes: it may be this rank's alone.
@@ -100,47 +93,42 @@ def _connect_in(world: World, plan: Plan, device_type: str) -> Family:
         described += f" over {describe_ranks(layout._table.listed)}"
     family = Family(world, torch.device(device_type), default, layout)
     claims = {"mesh": described, "device type": device_type, **family.claims(choices, labels)}
-    first = plan.world is None and world._installation is None and has_distributed()
-    if first:
-        for_torch = world._choice_for_torch(default, device_type)
-        claims |= world._groups.claims(for_torch, device_type, "the world")
-
-    with world._meet(range(world.size), "making a mesh", timeout, claims) as meeting:
+    # The first mesh of the default world also makes torch's default group.
+    first = plan.world is None and world.bridge is None and has_distributed()
+    begin = partial(world.installing, default, device_type) if first else None
+    collective = begin or partial(world.collective, range(world.size))
+    with collective("making a mesh", timeout, claims) as agreement:
         if misfit:
             raise misfit
         for choice in choices:
-            world._groups.candidates(choice, device_type)[0].start()
-        family.device = world._device_for(device_type)
-        if first:
-            request = world._request_for_all(for_torch, family.device)
-            torch_default = world._groups.open(meeting, "world", request)
-        groups = [_open(family, meeting, i, labels[i], c) for i, c in enumerate(choices)]
-    if first:
-        world._take_over(torch_default)
+            world.groups.candidates(choice, device_type)[0].start()
+        family.device = world.device_for(device_type)
+        groups = [_open(family, agreement, i, labels[i], c) for i, c in enumerate(choices)]
     return _with_dims(family, choices, groups)
 
 
 def _open(
-    family: Family, meeting: Meeting, index: int, label: str | int, choice: Choice
+    family: Family, agreement: Agreement, index: int, label: str | int, choice: Choice
 ) -> Group | None:
     world, layout = family.world, family.layout
-    groups, step = world._groups, f"dim{index}"
+    groups, step = world.groups, f"dim{index}"
     request = None
     if layout.coordinate(world.rank) is not None:
         request = family.request(layout.group(world.rank, index), choice, label)
     backend = groups.candidates(choice, family.device.type)[0]
     if not (isinstance(backend, NativeBackend) and backend.splits(choice.options_for(backend))):
-        return groups.open(meeting, step, request) if request else None
+        return groups.open(agreement, step, request) if request else None
 
     plain = Choice(backend.name, backend.options_class(timeout=choice.timeout))
     parent = groups.spanning(backend, world.size) or groups.open(
-        meeting, f"{step}/parent", world._request_for_all(plain, family.device)
+        agreement, f"{step}/parent", world.request_for_all(plain, family.device)
     )
+    assert isinstance(parent.connection, NativeConnection)
     found = groups.find(request) if request else None
     if request and not found:
-        return groups.open(meeting, step, request, split_from=parent.native)
-    skip = partial(_skip_split, backend, parent.native, family.device)
-    meeting.perform(f"splitting the world for dimension {label!r}", range(world.size), skip, id)
+        return groups.open(agreement, step, request, split_from=parent.connection.native)
+    skip = partial(_skip_split, backend, parent.connection.native, family.device)
+    agreement.perform(f"splitting the world for dimension {label!r}", range(world.size), skip, id)
     return found
 
 
@@ -170,7 +158,7 @@ def adopt_groups(given: Any, device_type: object, grid: Any, names: Any) -> Fami
             "from_group needs one live process group for each dimension. "
             "Call dist.init_process_group or meshcore.init first, and make them."
         )
-    members = [foreign.members_of(group) for group in process_groups]
+    members = [adopted.members_of(group) for group in process_groups]
     if grid is None and len(members) > 1:
         raise MeshError("from_group needs the grid of ranks, mesh=, to go with several groups.")
     shape, ranks = read_grid(members[0] if grid is None else grid)
@@ -179,13 +167,15 @@ def adopt_groups(given: Any, device_type: object, grid: Any, names: Any) -> Fami
 
     with default_world(wanted_type or "auto", None) as world:
         _lay_out(Plan(None, shape, ranks, None, None, None, None, None), world.size)
-        device = foreign.device_in_use(world, wanted_type or world._wanted.type, process_groups[0])
+        device = adopted.device_in_use(
+            world, wanted_type or world.wanted_device.type, process_groups[0]
+        )
         groups = [
-            foreign.adopt_group(world, group, device, f"dimension {label!r}")
+            adopted.adopt_group(world, group, device, f"dimension {label!r}")
             for group, label in zip(process_groups, layout.names or range(len(shape)), strict=True)
         ]
-    choices = [foreign.choice_behind(group) for group in groups]
-    return _with_dims(Family(world, device, world._choice, layout), choices, groups)
+    choices = [adopted.choice_behind(group) for group in groups]
+    return _with_dims(Family(world, device, world.choice, layout), choices, groups)
 
 
 def _check_against_grid(members: Sequence[tuple[int, ...]], layout: Layout, rank: int) -> None:

@@ -2,15 +2,20 @@
 
 import weakref
 from collections.abc import Hashable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from meshcore import _strides
-from meshcore._layout import Layout
+from meshcore._comm.group import Group
+from meshcore._layout import strides
+from meshcore._layout.layout import Layout
 from meshcore._mesh.family import Family, describe_ranks
 from meshcore._mesh.views import Dims
 from meshcore._torch import torch_mesh
+from meshcore._world.state import WorldState
 from meshcore.errors import MeshError
+
+_exports: dict[WorldState, "Exports"] = {}
 
 
 def export(family: Family, dims: Dims, layout: Layout, *, allow_permuted: bool) -> Any:
@@ -25,15 +30,20 @@ def export(family: Family, dims: Dims, layout: Layout, *, allow_permuted: bool) 
                     "reduce-scatter group), which would silently corrupt results. Use an "
                     "ascending grid, or if you use none of those, to_torch(allow_permuted=True)."
                 )
-    world._exports = world._exports or Exports()
-    return world._exports.get(family, dims, layout)
+    for dim in dims:
+        if dim.group:
+            dim.group.require_sound()
+    if world not in _exports:
+        _exports[world] = Exports()
+        world.on_close.append(lambda: _exports.pop(world))
+    return _exports[world].get(family, dims, layout)
 
 
-def _unsorted_group(root: Layout, axis: _strides.Axis) -> tuple[int, ...] | None:
+def _unsorted_group(root: Layout, axis: strides.Axis) -> tuple[int, ...] | None:
     """Any rank's group counts, so that all ranks refuse alike."""
     starts = [0]
     if root._table.listed:
-        starts = sorted({_strides.origin([axis], position) for position in range(root.size())})
+        starts = sorted({strides.origin([axis], position) for position in range(root.size())})
     groups = (root._along(axis, start) for start in starts)
     return next((g for g in groups if any(a > b for a, b in pairwise(g))), None)
 
@@ -45,19 +55,19 @@ class Exports:
         self._made: weakref.WeakKeyDictionary[Family, dict[Hashable, Any]]
         self._made = weakref.WeakKeyDictionary()
         #: For each dimension as torch compares it: its group, and the torch roots that have it.
-        self._uses: dict[Hashable, tuple[str, list[weakref.ref[Any]]]] = {}
+        self._uses: dict[Hashable, tuple[Group, list[weakref.ref[Any]]]] = {}
 
     def get(self, family: Family, dims: Dims, layout: Layout) -> Any:
         axes = [dim.axis for dim in dims]
         member = dims[0].group is not None
-        within_root = dims == family.dims or (member and _strides.in_root_order(axes))
+        within_root = dims == family.dims or (member and strides.in_root_order(axes))
         mesh = self._made.get(family, {}).get(dims)
         if mesh is None:
             if not within_root:
-                axes = list(_strides.row_major(layout.shape))
+                axes = list(strides.row_major(layout.shape))
             ranks = (family.layout if within_root else layout).ranks
             uses = {
-                (ranks, family.device.type, axis, dim.name): dim
+                (ranks, family.device.type, axis, dim.name): dim.group
                 for axis, dim in zip(axes, dims, strict=True)
                 if dim.group
             }
@@ -67,12 +77,12 @@ class Exports:
             else:
                 root = mesh = _build(family, dims, axes, ranks=ranks, permuted=True)
             self._made.setdefault(family, {})[dims] = mesh
-            for use, dim in uses.items():
-                name = dim.group.spec.name  # type: ignore[union-attr]
-                self._uses.setdefault(use, (name, []))[1].append(weakref.ref(root))
+            for use, group in uses.items():
+                self._uses.setdefault(use, (group, []))[1].append(weakref.ref(root))
         if within_root and member:
             for name, flat in family.flattened.items():
-                if _unsorted_group(family.layout, flat.axis) is None:
+                sound = not (flat.group and flat.group.refusal)
+                if sound and _unsorted_group(family.layout, flat.axis) is None:
                     torch_mesh.record_flattened(
                         self._root(family), name, self._view(family, (flat,))
                     )
@@ -97,33 +107,45 @@ class Exports:
             made["view", dims] = _build(family, dims, [dim.axis for dim in dims], root=root)
         return made["view", dims]
 
-    def _refuse_twins(self, uses: dict[Any, Any]) -> None:
+    def _refuse_twins(self, uses: dict[Any, Group]) -> None:
         """torch's meshes compare equal whatever their groups, and DTensor caches by equality."""
-        for use, dim in uses.items():
-            name, roots = self._uses.get(use, (dim.group.spec.name, []))
-            if name == dim.group.spec.name:
+        for use, group in uses.items():
+            other, roots = self._uses.get(use, (group, []))
+            if other is group or _was_retimed(other, group):
                 continue
             self._made.clear()
             torch_mesh.drop_unused_meshes()
             if any(root() is not None for root in roots):
                 raise MeshError(
                     f"A torch mesh that is still in use has the same ranks and the same dimension "
-                    f"{dim.name!r} as this one, but another group (that one has failed, or its "
+                    f"{use[-1]!r} as this one, but another group (that one has failed, or its "
                     "backend, options or timeout differ). DTensor cannot tell the two apart, and "
                     "would send this mesh's traffic over the other's groups. Drop the old mesh and "
                     "the models on it, or give this mesh other dimension names."
                 )
             del self._uses[use]
 
-    def release(self) -> None:
-        for _, roots in self._uses.values():
-            for root in filter(None, (reference() for reference in roots)):
-                torch_mesh.release_groups(root)
-        self._uses.clear()
-        self._made.clear()
+
+def _was_retimed(old: Group, new: Group) -> bool:
+    """Whether only `set_timeout` kept the two from being one group. Either then serves."""
+    shared = old.key is not None and old.key == new.key and new.connection.spec.options.share
+    return shared and not old.refusal
 
 
 def _build(family: Family, dims: Dims, axes: Any, **place: Any) -> Any:
     names = tuple(dim.name for dim in dims if dim.name) or None
-    groups = [dim.group.process_group() for dim in dims if dim.group]
-    return torch_mesh.build(family.device.type, axes, names, groups, **place)
+    groups = [dim.group for dim in dims if dim.group]
+    # A root also holds the groups of dimensions that its view does not use, and that may be closed.
+    live = {group.name: group.process_group() for group in groups if not group.stopped}
+    mesh = torch_mesh.build(
+        family.device.type, axes, names, [g.name for g in groups], live, **place
+    )
+    root = weakref.ref(place.get("root", mesh))
+    for group in groups:
+        group.on_close.append(partial(_release, root, group.name))
+    return mesh
+
+
+def _release(root: weakref.ref[Any], name: str) -> None:
+    if (mesh := root()) is not None:
+        torch_mesh.release_group(mesh, name)

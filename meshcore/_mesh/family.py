@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from meshcore._layout import Layout
+from meshcore._comm.group import Group
+from meshcore._control.identity import digest
+from meshcore._layout.layout import Layout
+from meshcore._layout.strides import Axis
 from meshcore._plugins.choice import Choice
-from meshcore._strides import Axis
-from meshcore._world.group import Group
-from meshcore._world.groups import Request
-from meshcore._world.identity import digest
-from meshcore._world.world import World
+from meshcore._world.group_cache import Request
+from meshcore._world.state import WorldState
 
 
 class Dimension(NamedTuple):
@@ -28,7 +28,7 @@ class Dimension(NamedTuple):
 
 @dataclass(eq=False)
 class Family:
-    world: World
+    world: WorldState
     device: torch.device
     #: The mesh's `backend` argument.
     default: Choice
@@ -54,20 +54,22 @@ class Family:
         """What ranks must agree on before they open these dimensions."""
         claims: dict[str, str] = {}
         for choice, name in zip(choices, names, strict=True):
-            claims |= self.world._groups.claims(choice, self.device.type, f"dimension {name!r}")
+            claims |= self.world.groups.claims(choice, self.device.type, f"dimension {name!r}")
         return claims
 
     def open(self, request: Request) -> Group:
         """Find a group, or else connect it, which is collective over its members."""
         world = self.world
-        world._require_open()
-        if group := world._groups.find(request):
+        world.require_open()
+        if group := world.groups.find(request):
             return group
         claims = {"order of the members": describe_ranks(request.members)}
-        claims |= world._groups.claims(request.choice, request.device.type, "the group")
+        claims |= world.groups.claims(request.choice, request.device.type, "the group")
         purpose = f"making the group of {request.label}"
-        with world._meet(request.members, purpose, request.choice.timeout, claims) as meeting:
-            return world._groups.open(meeting, "group", request)
+        with world.collective(
+            request.members, purpose, request.choice.timeout, claims
+        ) as agreement:
+            return world.groups.open(agreement, "group", request)
 
 
 def describe_ranks(ranks: Sequence[int]) -> str:

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from meshcore import _shapes, _strides
 from meshcore._comm.communicator import Communicator
-from meshcore._layout import Dim, Layout
+from meshcore._comm.group import Group
+from meshcore._layout import shapes, strides
+from meshcore._layout.layout import Dim, Layout
 from meshcore._mesh import construct, views
 from meshcore._mesh.export import export
 from meshcore._mesh.family import Dimension, Family
 from meshcore._plugins.choice import BackendArgument
-from meshcore._settings import Timeout, as_timeout
 from meshcore._torch.compat import c10d, real_tensors
-from meshcore._world import foreign
-from meshcore._world.group import Group
+from meshcore._util.settings import Timeout, as_timeout
+from meshcore._world import adopted
 from meshcore._world.world import World
 from meshcore.errors import MeshError
 
@@ -42,7 +42,7 @@ def init_device_mesh(
     `backend_override` maps dimensions to their own; each is a name, an `Options`, or both in a
     pair. `timeout` bounds start-up and every operation.
     """
-    shape = _shapes.as_shape(mesh_shape, may_infer=True)
+    shape = shapes.as_shape(mesh_shape, may_infer=True)
     plan = construct.Plan(
         device_type, shape, None, mesh_dim_names, backend, backend_override, timeout, world
     )
@@ -137,7 +137,7 @@ class DeviceMesh:
 
     @property
     def world(self) -> World:
-        return self._family.world
+        return self._family.world.world
 
     @property
     def mesh(self) -> torch.Tensor:
@@ -149,7 +149,7 @@ class DeviceMesh:
         """The number of ranks along `dim`, or in all. `mesh_dim` is torch's name for `dim`."""
         if dim is None and mesh_dim is None:
             return self.layout.size()
-        return _strides.extent(self._one(dim, mesh_dim).axis)
+        return strides.extent(self._one(dim, mesh_dim).axis)
 
     def get_rank(self) -> int:
         """This process's rank in the world."""
@@ -174,7 +174,7 @@ class DeviceMesh:
 
     def comm(self, *dims: Dim) -> Communicator:
         """The communicator along `dims`, or all. Over new members it is collective over them."""
-        self._family.world._require_open()
+        self._family.world.require_open()
         return views.group_over(self._family, self._selected(dims)).communicator
 
     def get_cpu_group(self, *dims: Dim, share: bool = True) -> "ProcessGroup":
@@ -227,7 +227,7 @@ class DeviceMesh:
         It does not communicate. Groups derived later inherit it, so all their members must call it.
         """
         new, family = as_timeout(timeout), self._family
-        family.world._require_open()
+        family.world.require_open()
         dims = self._dims if dim is None else (views.find(family, self._dims, dim),)
         derived = [
             *((d.axis, d.group) for d in family.flattened.values()),
@@ -235,13 +235,13 @@ class DeviceMesh:
         ]
         axes = [found.axis for found in dims]
         groups = [found.group for found in dims]
-        groups += [group for axis, group in derived if _strides.spans(axes, axis)]
+        groups += [group for axis, group in derived if strides.spans(axes, axis)]
         with contextlib.ExitStack() as undo:
             for group in filter(None, groups):
-                foreign.refuse_retiming_adopted(group)
+                adopted.refuse_retiming_adopted(group)
                 old = group.communicator.timeout
-                group.channel.set_timeout(new)
-                undo.callback(group.channel.set_timeout, old)
+                group.set_timeout(new)
+                undo.callback(group.set_timeout, old)
             undo.pop_all()
         family.timeouts |= dict.fromkeys(filter(None, groups), new)
 
@@ -315,8 +315,8 @@ class DeviceMesh:
         return dim.group
 
     def _require_installed(self, method: str) -> None:
-        self.world._require_open()
-        if self.world._installation is None:
+        self._family.world.require_open()
+        if self._family.world.bridge is None:
             c10d()
             raise MeshError(
                 f"{method} needs the mesh's world to be torch's default group. Call "
@@ -325,7 +325,6 @@ class DeviceMesh:
 
 
 def _process_group(group: Group) -> "ProcessGroup":
-    if group.channel.ending is not None:
-        group.channel.refuse()
+    group.require_sound()
     process_group: ProcessGroup = group.process_group()
     return process_group

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-from meshcore import _shapes, _strides
-from meshcore._layout import Dim, Layout
+from meshcore._comm.group import Group
+from meshcore._layout import shapes, strides
+from meshcore._layout.layout import Dim, Layout
 from meshcore._mesh.family import Dimension, Family, describe_ranks
 from meshcore._plugins.choice import BackendArgument, Choice, merge, per_dimension
-from meshcore._wording import quoted
+from meshcore._util.wording import quoted
 from meshcore._world import devices
-from meshcore._world.group import Group
 from meshcore.backend import NativeBackend, Options
 from meshcore.errors import BackendUnavailableError, MeshError
 
@@ -21,19 +21,19 @@ Dims = tuple[Dimension, ...]
 def flattened_within(family: Family, dims: Dims) -> dict[str, Dimension]:
     """The flattened dimensions that a mesh of `dims` can be sliced by."""
     axes = [dim.axis for dim in dims]
-    return {n: dim for n, dim in family.flattened.items() if _strides.spans(axes, dim.axis)}
+    return {n: dim for n, dim in family.flattened.items() if strides.spans(axes, dim.axis)}
 
 
 def find(family: Family, dims: Dims, wanted: Dim) -> Dimension:
     if not isinstance(wanted, str):
-        return dims[_shapes.dimension_index(wanted, [d.name for d in dims if d.name], len(dims))]
+        return dims[shapes.dimension_index(wanted, [d.name for d in dims if d.name], len(dims))]
     for dim in dims:
         if dim.name == wanted:
             return dim
     flattened = flattened_within(family, dims)
     if wanted not in flattened:
         names = [dim.name for dim in dims if dim.name]
-        _shapes.dimension_index(wanted, list(dict.fromkeys([*names, *flattened])), len(dims))
+        shapes.dimension_index(wanted, list(dict.fromkeys([*names, *flattened])), len(dims))
     return flattened[wanted]
 
 
@@ -42,7 +42,7 @@ def select(family: Family, dims: Dims, wanted: Sequence[Dim]) -> Dims:
     if len(chosen) > 1:
         # Names count too, so that what is refused does not depend on which sizes happen to be 1.
         parts = [part or id(dim) for dim in chosen for part in dim.parts]
-        if len(set(parts)) < len(parts) or not _strides.independent(dim.axis for dim in chosen):
+        if len(set(parts)) < len(parts) or not strides.independent(dim.axis for dim in chosen):
             raise _overlap(wanted, chosen, dims)
     return chosen
 
@@ -53,7 +53,7 @@ def _overlap(wanted: Sequence[Dim], chosen: Dims, dims: Dims) -> MeshError:
         if first is second:
             return MeshError(f"{tuple(wanted)} repeats {wanted[j]!r}. Take each once, of: {valid}.")
         shared = set(first.parts) & set(second.parts) - {None}
-        if shared or not _strides.independent([first.axis, second.axis]):
+        if shared or not strides.independent([first.axis, second.axis]):
             return MeshError(
                 f"The dimensions {wanted[i]!r} and {wanted[j]!r} overlap, so they span no grid. "
                 f"Leave one out. The mesh's own dimensions are {valid}."
@@ -61,10 +61,10 @@ def _overlap(wanted: Sequence[Dim], chosen: Dims, dims: Dims) -> MeshError:
     return MeshError(f"The dimensions {tuple(wanted)} overlap. The mesh's own are {valid}.")
 
 
-def members_along(family: Family, axis: _strides.Axis) -> tuple[int, ...] | None:
+def members_along(family: Family, axis: strides.Axis) -> tuple[int, ...] | None:
     position = family.layout._position(family.world.rank)
     return (
-        None if position is None else family.layout._along(axis, _strides.origin([axis], position))
+        None if position is None else family.layout._along(axis, strides.origin([axis], position))
     )
 
 
@@ -78,11 +78,11 @@ def _inherited(family: Family, dims: Dims) -> Choice:
 
 
 def flatten(family: Family, dims: Dims, name: str | None, backend: BackendArgument) -> Dimension:
-    family.world._require_open()
-    name = _joint_name(dims) if name is None else _shapes.as_name(name)
+    family.world.require_open()
+    name = _joint_name(dims) if name is None else shapes.as_name(name)
     if len(dims) == 1 and name == dims[0].name and backend is None:
         return dims[0]
-    axis = _strides.concatenate(dim.axis for dim in dims)
+    axis = strides.concatenate(dim.axis for dim in dims)
     parts = tuple(part for dim in dims for part in dim.parts)
     choice = _inherited(family, dims).overridden(backend)
     if known := family.flattened.get(name or ""):
@@ -120,11 +120,11 @@ def group_over(family: Family, dims: Dims, name: str | None = None) -> Group:
     """The group along `dims`, on a rank that is in the mesh."""
     if len(dims) == 1 and dims[0].group:
         if name is not None:
-            dims[0].group.channel.ledger.add_label(f"dimension {name!r}")
+            dims[0].group.add_label(f"dimension {name!r}")
         return dims[0].group
     key = tuple((dim.axis, dim.group) for dim in dims)
     if key not in family.on_demand:
-        axis = _strides.concatenate(dim.axis for dim in dims)
+        axis = strides.concatenate(dim.axis for dim in dims)
         members = members_along(family, axis) or ()
         label = name or _joint_name(dims) or "flattened"
         request = family.request(members, _inherited(family, dims), label)
@@ -134,7 +134,7 @@ def group_over(family: Family, dims: Dims, name: str | None = None) -> Group:
 
 def cpu_group_over(family: Family, dims: Dims, *, share: bool) -> Group:
     choice = _inherited(family, dims)
-    groups = family.world._groups
+    groups = family.world.groups
     own = [dims[0].group.backend] if len(dims) == 1 and dims[0].group else None
     own = own or groups.candidates(choice, family.device.type)
     serves_cpu = all("cpu" in backend.device_types for backend in own)
@@ -153,7 +153,7 @@ def cpu_group_over(family: Family, dims: Dims, *, share: bool) -> Group:
         raise BackendUnavailableError(
             "get_cpu_group(share=False) needs a native CPU backend. Install torch-meshcore-gloo."
         )
-    axis = _strides.concatenate(dim.axis for dim in dims)
+    axis = strides.concatenate(dim.axis for dim in dims)
     request = family.request(members_along(family, axis) or (), choice, _joint_name(dims) or "cpu")
     group = family.open(
         dataclasses.replace(
@@ -172,16 +172,16 @@ def unflatten(
     family: Family, dims: Dims, which: Dim, sizes: Any, names: Any, backend_override: object
 ) -> Dims:
     world = family.world
-    world._require_open()
-    index = _shapes.dimension_index(which, [dim.name for dim in dims if dim.name], len(dims))
+    world.require_open()
+    index = shapes.dimension_index(which, [dim.name for dim in dims if dim.name], len(dims))
     whole, others = dims[index], dims[:index] + dims[index + 1 :]
-    shape = _shapes.as_shape(sizes, may_infer=True)
-    shape = _shapes.fit_shape(shape, _strides.extent(whole.axis), f"dimension {which!r}")
+    shape = shapes.as_shape(sizes, may_infer=True)
+    shape = shapes.fit_shape(shape, strides.extent(whole.axis), f"dimension {which!r}")
     if any(dim.name is None for dim in others):
         raise MeshError("A mesh's dimensions are all named or all unnamed. Pass mesh_dim_names.")
-    new_names = _shapes.as_names(() if names is None else names, len(shape)) or ()
+    new_names = shapes.as_names(() if names is None else names, len(shape)) or ()
     Layout([1] * (len(others) + len(shape)), [*(str(dim.name) for dim in others), *new_names])
-    axes = _strides.divide(whole.axis, shape)
+    axes = strides.divide(whole.axis, shape)
     if axes is None:
         raise MeshError(
             f"Dimension {which!r} joins parts of the sizes {tuple(s for s, _ in whole.axis)} that "
@@ -198,9 +198,9 @@ def unflatten(
             family.request(members_along(family, axis) or (), choice, name)
             for name, axis, choice in zip(new_names, axes, choices, strict=True)
         ]
-        purpose, all_open = "unflattening a dimension", all(map(world._groups.has, requests))
-        with world._meet(members, purpose, timeout, claims, only_finds=all_open) as meeting:
-            groups = [world._groups.open(meeting, f"dim{i}", r) for i, r in enumerate(requests)]
+        purpose, all_open = "unflattening a dimension", all(map(world.groups.has, requests))
+        with world.collective(members, purpose, timeout, claims, only_finds=all_open) as agreement:
+            groups = [world.groups.open(agreement, f"dim{i}", r) for i, r in enumerate(requests)]
     family.on_demand |= {g: (axis, g) for axis, g in zip(axes, groups, strict=True) if g}
     pieces = (
         Dimension(name, axis, choice, group, (name,))

@@ -1,9 +1,10 @@
 """Which backends are usable here, and why the others are not."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from meshcore._plugins.registry import CORE_DISTRIBUTION, Offer, registry
-from meshcore._wording import name_error, quoted
+from meshcore._util.wording import name_error, quoted
 from meshcore.backend import Backend
 from meshcore.errors import BackendUnavailableError, MeshError
 
@@ -108,9 +109,43 @@ def _usable_here() -> str:
     return f"Usable here: {quoted(usable)}."
 
 
-def none_usable(device_type: str, purpose: str) -> BackendUnavailableError:
+def candidates(name: str | None, device_type: str) -> list[Backend]:
+    """The backends that may serve a group, best first. `name` is the user's choice, if any."""
+    if name is None:
+        if found := automatic_backends(device_type):
+            return found
+        raise none_usable(device_type, "this mesh")
+    backend = get_backend(name)
+    if "meta" in backend.device_types:
+        raise BackendUnavailableError(
+            f"The backend {backend.name!r} moves no data, and so serves only World.simulated."
+        )
+    if device_type not in backend.device_types:
+        raise BackendUnavailableError(
+            f"The backend {backend.name!r} serves {quoted(backend.device_types)}, "
+            f"not {device_type!r}. Change the device type, or leave the backend out."
+        )
+    return [backend]
+
+
+def why_no_candidates(name: str | None, device_type: str) -> str:
+    """In one line, to set beside what other ranks have."""
+    if name is None:
+        return " ".join(["none is usable.", *_reasons(device_type)])
+    usable = any(info.available for info in list_backends() if info.name == name)
+    return f"{name!r}, which cannot serve {device_type!r}" if usable else _why_not(name)
+
+
+def none_usable(
+    device_type: str, purpose: str, objections: Sequence[str] = ()
+) -> BackendUnavailableError:
     """The error for when nothing serves `device_type`, with each candidate's reason."""
-    lines = [f"No usable backend serves {purpose} on {device_type!r}."]
+    headline = f"No usable backend serves {purpose} on {device_type!r}."
+    reasons = [f"  {reason}" for reason in _reasons(device_type)]
+    return BackendUnavailableError("\n".join([headline, *objections, *reasons, _usable_here()]))
+
+
+def _reasons(device_type: str) -> Iterator[str]:
     usable = {backend.name: backend for backend in usable_backends(device_type)}
     names = {name for name, usual_type in _OUR_PLUGINS.items() if usual_type == device_type}
     names |= {
@@ -121,10 +156,9 @@ def none_usable(device_type: str, purpose: str) -> BackendUnavailableError:
     }
     for name in sorted(names):
         if name not in usable:
-            lines.append(f"  {_why_not(name)}")
+            yield _why_not(name)
         elif device_type in usable[name].named_only_device_types:
-            lines.append(f"  {name!r} serves {device_type!r} only when named: backend={name!r}.")
-    return BackendUnavailableError("\n".join([*lines, _usable_here()]))
+            yield f"{name!r} serves {device_type!r} only when named: backend={name!r}."
 
 
 def automatic_types(backend: Backend) -> list[str]:

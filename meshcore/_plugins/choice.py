@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from meshcore._layout.shapes import dimension_index
 from meshcore._plugins import catalog
-from meshcore._settings import as_timeout
-from meshcore._shapes import dimension_index
+from meshcore._util.settings import as_timeout
 from meshcore.backend import Backend, Options
 from meshcore.errors import MeshError
 

@@ -12,13 +12,13 @@ import importlib_metadata
 import pluggy
 
 from meshcore._plugins import hooks
-from meshcore._wording import name_error
+from meshcore._util.wording import name_error
 from meshcore.backend import CONTRACT_VERSION, Backend, Options
 from meshcore.errors import MeshError
 
 CORE_DISTRIBUTION = "torch-meshcore"
 _ENTRY_POINT_GROUP = "meshcore.plugins"
-_BUILT_IN_PLUGIN = "meshcore._builtin"
+_BUILT_IN_PLUGIN = "meshcore._comm.builtin_backends"
 
 
 @dataclass(frozen=True)

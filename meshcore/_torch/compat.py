@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from meshcore._wording import name_error
+from meshcore._util.wording import name_error
 from meshcore.errors import UnsupportedError
 
 P = ParamSpec("P")

@@ -12,19 +12,19 @@ from pathlib import Path
 
 import torch
 
-from meshcore._lane import Lane
+from meshcore._util.threads import ThreadPool
 
 _ERRORS_ONLY = 2
 
 
 @functools.cache
 def stop_name_lookups() -> None:
-    spoilt = Lane("dial")  # Its thread can look up no name afterwards, and so is not reused.
-    failing = spoilt.submit(_fail_one_lookup)
-    spoilt.stop()
+    threads = ThreadPool("dial")  # Its thread can look up no name afterwards, and so is not reused.
+    failing = threads.submit(_fail_one_lookup)
     # These names exist only with glibc and in torch's usual builds. Elsewhere, lookups go on.
     with contextlib.suppress(AttributeError, OSError, ValueError):
         failing.result()
+    threads.close()
 
 
 def _fail_one_lookup() -> None:

@@ -3,12 +3,12 @@
 import gc
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from meshcore._strides import Axis
+from meshcore._layout.strides import Axis
 from meshcore._torch.compat import RELEASE, real_tensors, uses_private_names
 
 
@@ -29,13 +29,14 @@ def build(
     device_type: str,
     axes: Sequence[Axis],
     names: tuple[str, ...] | None,
-    groups: Sequence[Any],
+    group_names: list[Any],
+    groups: Mapping[str, Any],
     *,
     ranks: Sequence[int] = (),
     root: Any = None,
     permuted: bool = False,
 ) -> Any:
-    """A root over `ranks`, or a view of `root`. `groups` is empty on a rank outside the mesh."""
+    """A root over `ranks`, or a view of `root`. A rank outside the mesh has no groups."""
     from torch.distributed.device_mesh import DeviceMesh
 
     extra: dict[str, Any] = {}
@@ -51,8 +52,8 @@ def build(
             _init_backend=False,
             **extra,
         )
-    mesh._dim_group_names = [group.group_name for group in groups]
-    (mesh if root is None else root)._pg_registry.update({g.group_name: g for g in groups})
+    mesh._dim_group_names = group_names
+    (mesh if root is None else root)._pg_registry.update(groups)
     return mesh
 
 
@@ -70,9 +71,9 @@ def record_flattened(root: Any, name: str, flattened: Any) -> None:
 
 
 @uses_private_names
-def release_groups(root: Any) -> None:
-    """Stop a mesh that outlives its world from keeping the groups' threads and sockets alive."""
-    root._pg_registry.clear()
+def release_group(root: Any, name: str) -> None:
+    """Stop a mesh that outlives a group from keeping its threads and sockets alive."""
+    root._pg_registry.pop(name, None)
 
 
 @uses_private_names

@@ -1,1 +1,1 @@
-"""`World`: rendezvous, agreement, device choice, the group cache, diagnosis and teardown."""
+"""What a world owns, and how it starts and ends."""

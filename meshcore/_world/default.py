@@ -6,16 +6,22 @@ from functools import partial
 
 import torch
 
-from meshcore._launch.detect import detect_launch
+from meshcore._control.rendezvous import JoinRequest, join_store
+from meshcore._control.store import StoreClient
+from meshcore._control.tcp import join_launch
+from meshcore._launch.detect import detect_launch, launch_at
 from meshcore._plugins.choice import BackendArgument
-from meshcore._settings import Timeout, as_timeout
 from meshcore._torch import tables
 from meshcore._torch.compat import c10d, has_distributed
+from meshcore._util.settings import Timeout, as_timeout, job_id_from_user
 from meshcore._world import devices
-from meshcore._world.line import Line
-from meshcore._world.rendezvous import join_launch, join_store
-from meshcore._world.world import Origin, World, job_id_from_user
+from meshcore._world.state import Origin, WorldState
+from meshcore._world.torch_bridge import TorchBridge
+from meshcore._world.world import World, as_place, new_state
 from meshcore.errors import MeshError
+
+#: A rank and a world size that the user gave.
+_Place = tuple[int, int] | None
 
 
 def init(
@@ -24,30 +30,36 @@ def init(
     backend: BackendArgument = None,
     timeout: Timeout | None = None,
     placement: str = "rank",
+    rank: int | None = None,
+    world_size: int | None = None,
 ) -> World:
     """Make the default world from the launcher's environment. Collective over all ranks.
 
     It becomes torch's default process group, or adopts the one that exists. `backend` and
     `timeout` are the defaults of its meshes. `placement="host"` renumbers the ranks so that each
-    host's are consecutive. The first mesh calls this if you did not. A second call returns the
-    same world, unless it asks for something else.
+    host's are consecutive. `rank` and `world_size` stand in for a launcher, as under `mp.spawn`.
+    The first mesh calls this if you did not. A second call returns the same world, unless it asks
+    for something else.
     """
     rule = placement.strip().lower() if isinstance(placement, str) else placement
     if rule not in ("rank", "host"):
         raise MeshError(f"placement must be 'rank' or 'host', got {placement!r}.")
-    if World._default is not None:
-        _require_no_change(World._default, device, backend, timeout, rule)
-    with default_world(device, timeout, backend, rule) as world:
-        world._join()
+    if (rank is None) != (world_size is None):
+        raise MeshError("Pass both rank and world_size, or neither.")
+    place = None if rank is None else as_place(rank, world_size)
+    if WorldState.default is not None:
+        _require_no_change(WorldState.default, device, backend, timeout, rule, place)
+    with default_world(device, timeout, backend, rule, place) as state:
+        state.join()
         if has_distributed():
-            world.install()
-    return world
+            state.install()
+    return state.world
 
 
 def shutdown() -> None:
     """Close the default world, if there is one. All ranks call it. Exit does so too."""
-    if World._default is not None:
-        World._default.close()
+    if WorldState.default is not None:
+        WorldState.default.world.close()
 
 
 @contextlib.contextmanager
@@ -56,52 +68,54 @@ def default_world(
     timeout: Timeout | None,
     backend: BackendArgument = None,
     placement: str = "rank",
-) -> Iterator[World]:
+    place: _Place = None,
+) -> Iterator[WorldState]:
     """The default world. A new one has not met the others yet, and ends if its first use fails."""
-    if World._default is not None:
-        yield World._default
+    if WorldState.default is not None:
+        WorldState.default.require_open()
+        yield WorldState.default
         return
     if tables.default_group() is None:
-        world = World._from(launched(placement), device, timeout, backend)
+        state = new_state(launched(placement, place), device, timeout, backend)
     else:
-        world = World._from(_adopted(placement), _bound_device(device), timeout, backend)
-        world._take_over(None)
-    World._default = world
+        state = new_state(_adopted(placement, place), _bound_device(device), timeout, backend)
+        state.stand_behind_torch(TorchBridge(state.world.close))
+    WorldState.default = state
     try:
-        yield world
+        yield state
     except BaseException as error:
-        world._close(error, abort=True)
+        state.close(error, abort=True)
         raise
 
 
-def launched(placement: str) -> Origin:
+def launched(placement: str, place: _Place = None) -> Origin:
     """The world that the launcher describes."""
-    launch = detect_launch()
-    if launch.world_size > 1:
-        c10d()
-    return Origin(
-        rank=launch.rank,
-        size=launch.world_size,
-        join=partial(join_launch, launch) if launch.world_size > 1 else None,
-        job_id=launch.job_id,
-        placement=placement,
-    )
+    launch = detect_launch() if place is None else launch_at(*place)
+    request = JoinRequest(launch.rank, launch.world_size, launch.job_id, placement)
+    if launch.world_size == 1:
+        return Origin(request)
+    c10d()
+    return Origin(request, partial(join_launch, launch))
 
 
-def _adopted(placement: str) -> Origin:
+def _adopted(placement: str, place: _Place) -> Origin:
     if placement != "rank":
         raise MeshError(
             "placement='host' cannot renumber the ranks of torch's default group, which exists "
             "already. Leave out dist.init_process_group, which meshcore.init replaces."
         )
     group = tables.default_group()
-    rank, size = group.rank(), group.size()
+    request = JoinRequest(group.rank(), group.size(), job_id_from_user())
+    if place not in (None, (request.rank, request.size)):
+        raise MeshError(
+            f"torch's default group exists already, in which this is rank {request.rank} of "
+            f"{request.size}. Leave out rank and world_size."
+        )
     if torch.distributed.get_backend(group) == "fake":
-        return Origin(rank=rank, size=size, simulated=True)
+        return Origin(request, simulated=True)
     store, in_rank_zero, in_agent = tables.default_store()
-    line = Line(store, keeper=0 if in_rank_zero else None, outlives_ranks=in_agent)
-    join = partial(join_store, line) if size > 1 else None
-    return Origin(rank=rank, size=size, join=join, job_id=job_id_from_user())
+    client = StoreClient(store, host_rank=0 if in_rank_zero else None, outlives_ranks=in_agent)
+    return Origin(request, partial(join_store, client) if request.size > 1 else None)
 
 
 def _bound_device(device: object) -> object:
@@ -112,14 +126,20 @@ def _bound_device(device: object) -> object:
 
 
 def _require_no_change(
-    world: World, device: object, backend: BackendArgument, timeout: Timeout | None, placement: str
+    state: WorldState,
+    device: object,
+    backend: BackendArgument,
+    timeout: Timeout | None,
+    placement: str,
+    place: _Place,
 ) -> None:
-    wanted = devices.as_device(device)
+    wanted, request = devices.as_device(device), state.origin.request
     kept = {
-        "device": wanted in (None, world.device, torch.device(world.device.type)),
-        "backend": world._choice.overridden(backend) == world._choice,
-        "timeout": timeout is None or as_timeout(timeout) == world.timeout,
-        "placement": placement in ("rank", world._origin.placement),
+        "device": wanted in (None, state.device, torch.device(state.device.type)),
+        "backend": state.choice.overridden(backend) == state.choice,
+        "timeout": timeout is None or as_timeout(timeout) == state.choice.timeout,
+        "placement": placement in ("rank", request.placement),
+        "rank or world_size": place in (None, (request.rank, request.size)),
     }
     if changed := [setting for setting, same in kept.items() if not same]:
         raise MeshError(

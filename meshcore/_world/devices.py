@@ -1,11 +1,15 @@
 """Which device a rank uses."""
 
+from dataclasses import dataclass
+from functools import partial
+
 import torch
 
+from meshcore._control.agreement import Agreement
+from meshcore._control.proposals import Proposal
 from meshcore._plugins import catalog
-from meshcore._wording import name_error, name_ranks, quoted
-from meshcore._world.verdicts import Entry
-from meshcore.backend import Backend
+from meshcore._util.wording import name_error, name_ranks, quoted
+from meshcore.backend import Backend, GroupSpec
 from meshcore.errors import DeviceError, MeshError
 
 CPU = torch.device("cpu")
@@ -53,15 +57,14 @@ def automatic_type() -> str:
     return "cpu"
 
 
-def device_keeper(device_type: str, rank: int) -> tuple[Backend, int]:
+def _device_backend(device_type: str, rank: int) -> tuple[Backend, int]:
     """The backend that lists and binds devices of this type, and how many it sees."""
     for backend in catalog.usable_backends(device_type):
-        named_only = device_type in backend.named_only_device_types
         try:
             if "meta" not in backend.device_types and (ids := backend.device_ids(device_type)):
                 return backend, len(ids)
         except (RuntimeError, AssertionError) as error:  # torch asserts that it has the device.
-            if not named_only:
+            if device_type in catalog.automatic_types(backend):
                 raise DeviceError(
                     f"rank {rank} cannot list its {device_type} devices ({name_error(error)}). "
                     "Check the driver.",
@@ -72,12 +75,12 @@ def device_keeper(device_type: str, rank: int) -> tuple[Backend, int]:
 
 def choose_and_bind(wanted: torch.device, rank: int, local_rank: int) -> torch.device:
     """The user's choice stands. Otherwise a host's devices go to its ranks in order."""
-    keeper, count = device_keeper(wanted.type, rank)
+    backend, count = _device_backend(wanted.type, rank)
     index = wanted.index
     if index is None:
         # Device 0 is no sign of a choice: an import that starts the runtime makes it current.
         # With too few devices, ranks double up, and a backend that cannot share says who did.
-        index = keeper.current_device(wanted.type) or local_rank % count
+        index = backend.current_device(wanted.type) or local_rank % count
     device = torch.device(wanted.type, index)
     if index >= count:
         raise DeviceError(
@@ -86,7 +89,7 @@ def choose_and_bind(wanted: torch.device, rank: int, local_rank: int) -> torch.d
             ranks=[rank],
         )
     try:
-        keeper.bind_device(device)
+        backend.bind_device(device)
     except RuntimeError as error:
         raise DeviceError(
             f"rank {rank} cannot use {device} ({name_error(error)}).", ranks=[rank]
@@ -94,36 +97,36 @@ def choose_and_bind(wanted: torch.device, rank: int, local_rank: int) -> torch.d
     return device
 
 
-def identify(backend: Backend, device: torch.device) -> list[str] | None:
-    """What `refuse_sharing` compares, or None if the backend does not mind."""
-    if device.index is None or backend.shares_devices:
-        return None
-    return [backend.device_ids(device.type)[device.index], str(device)]
+@dataclass(frozen=True)
+class _DeviceInUse:
+    id: str
+    name: str
 
 
-def refuse_sharing(entries: list[Entry], backend_name: str) -> None:
-    users: dict[tuple[str, str], list[Entry]] = {}
-    for entry in entries:
-        if entry["offer"] is not None:
-            # A vendor's ids need only differ within a host.
-            users.setdefault((entry["host"], entry["offer"][0]), []).append(entry)
-    shared = {key: found for key, found in users.items() if len(found) > 1}
-    if not shared:
-        return
-    rows = [
-        f"  {name_ranks(entry['rank'] for entry in found)} on {host} use "
-        f"{found[0]['offer'][1]} (id {device_id})"
-        for (host, device_id), found in list(shared.items())[:8]
-    ]
-    device_type = entries[0]["offer"][1].partition(":")[0]
-    raise DeviceError(
-        "\n".join(
-            [
-                f"The backend {backend_name!r} needs one {device_type} device for each rank.",
-                *rows,
-                f"Start at most as many ranks on a host as it has {device_type} devices, and "
-                "either let meshcore choose the devices or give each rank its own.",
-            ]
-        ),
-        ranks=[entry["rank"] for found in shared.values() for entry in found],
+def refuse_sharing(agreement: Agreement, step: str, backend: Backend, spec: GroupSpec) -> None:
+    """Collective over the group, unless its backend does not mind."""
+    device = spec.device
+    if device.index is not None and not backend.shares_devices:
+        own = _DeviceInUse(str(backend.device_ids(device.type)[device.index]), str(device))
+        agreement.round(
+            step, own, partial(_find_sharing, backend.name, device.type), among=spec.ranks
+        )
+
+
+def _find_sharing(backend: str, kind: str, proposals: list[Proposal[_DeviceInUse]]) -> _DeviceInUse:
+    users: dict[tuple[str, str], list[Proposal[_DeviceInUse]]] = {}
+    for proposal in proposals:  # A vendor's ids need only differ within a host.
+        users.setdefault((proposal.process.host, proposal.offer.id), []).append(proposal)
+    if not (shared := [found for found in users.values() if len(found) > 1]):
+        return proposals[0].offer
+    lines = [f"The backend {backend!r} needs one {kind} device for each rank."]
+    for found in shared[:8]:
+        who, first = name_ranks(user.process.rank for user in found), found[0]
+        lines.append(
+            f"  {who} on {first.process.host} use {first.offer.name} (id {first.offer.id})"
+        )
+    lines.append(
+        f"Start at most as many ranks on a host as it has {kind} devices, and either let meshcore "
+        "choose the devices or give each rank its own."
     )
+    raise DeviceError("\n".join(lines), ranks=[u.process.rank for found in shared for u in found])

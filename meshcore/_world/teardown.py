@@ -1,83 +1,127 @@
-"""Ending a world's groups without hanging, and ending the worlds that are open at exit."""
+"""Ending groups and worlds without hanging, whatever state the backends and the peers are in."""
 
-import atexit
+import contextlib
 import logging
-import os
-import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from meshcore._threads import await_stragglers, finishes, run_aside
-from meshcore._wording import name_error
-from meshcore._world.group import Group
-from meshcore._world.installation import Installation
-from meshcore._world.vigil import Vigil
+from meshcore._comm.group import Group
+from meshcore._control.server import HostedStore
+from meshcore._diagnosis.diagnoser import Diagnoser
+from meshcore._diagnosis.verdict import Departure
+from meshcore._util.deadline import Deadline
+from meshcore._util.threads import ThreadPool, finishes
+from meshcore._util.wording import name_error, name_ranks
+from meshcore.errors import CommError
+
+if TYPE_CHECKING:
+    from meshcore._world.state import WorldState
 
 _log = logging.getLogger("meshcore")
 
-_ABORT_PATIENCE = 10.0
-_EXIT_PATIENCE = 2.0
+_BACKEND_PATIENCE = 10.0
+# After a failure the store stays up this long, for ranks that are still finding its cause.
+_STORE_LINGER = 3.0
+# By then the others have read what this rank sent last, which an abort could cut off.
+_WAKE_PEERS_AFTER = 2.0
 
-#: Each open world's way to close itself after a crash or after none, and the process that owns it.
-_open_worlds: dict[Any, tuple[Callable[[BaseException | None], None], int]] = {}
+
+def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool) -> None:
+    groups, bridge, diagnoser = state.groups.all(), state.bridge, state.diagnoser
+    client, seconds = diagnoser.client, state.choice.timeout.total_seconds()
+    failed = crash or diagnoser.failure or (client and client.loss) or any(g.failed for g in groups)
+    abort = abort or bool(failed)
+    departure = diagnoser.depart(crash, aborted=abort)
+    state.groups.stop_watching()
+
+    def shut_down() -> None:
+        if bridge is not None:
+            bridge.end(abort=False)
+        for group in groups:  # In an order that all ranks share.
+            group.shutdown()
+
+    with contextlib.ExitStack() as rest:
+        for step in state.on_close:
+            rest.callback(step)
+        rest.callback(_close, groups)
+        if client and diagnoser.responder:
+            rest.callback(client.close)
+        orderly = False
+        try:
+            orderly = not abort and _ends_in_time(shut_down, seconds)
+        finally:
+            if not orderly:
+                _abort([*groups, *(bridge.end(abort=True) if bridge else ())])
+        if client and diagnoser.responder:
+            diagnoser.responder.close()
+            if state.rank == 0 and client.address and not client.outlives_ranks:
+                deadline = Deadline(seconds if orderly and client.hosted else _STORE_LINGER)
+                with contextlib.suppress(CommError):
+                    _keep_store_up(diagnoser, state.size, departure, deadline, groups)
 
 
-def close_groups(
-    groups: Sequence[Group], installation: Installation | None, seconds: float
-) -> bool:
-    """Close in an order that all ranks share. Returns whether that worked in time."""
+def discard(groups: Sequence[Group]) -> None:
+    if groups:
+        _abort([group for group in groups if not group.stopped])
+        _close(groups)
 
-    def close() -> None:
-        if installation is not None:
-            installation.end(abort=False)
+
+def _ends_in_time(shut_down: Callable[[], None], seconds: float) -> bool:
+    with contextlib.closing(ThreadPool("close")) as threads:
+        closing, deadline = threads.submit(shut_down), Deadline(seconds)
+        while deadline.remaining and not deadline.wait_for(closing):
+            deadline.log_waiting(lambda: "for the groups to finish their operations and close")
+    cause = closing.exception() if closing.done() else TimeoutError()
+    if cause:
+        _log.warning("Aborting the groups: closing them failed (%s).", name_error(cause))
+    return cause is None
+
+
+def _abort(groups: Sequence[Any]) -> None:
+    """All at once, since one NCCL communicator's abort can wait for another's kernel."""
+    with contextlib.closing(ThreadPool("abort")) as threads:
+        aborts, deadline = [threads.submit(g.abort) for g in groups], Deadline(_BACKEND_PATIENCE)
+        if not all(finishes(abort, deadline.remaining) for abort in aborts):
+            _log.warning("A backend did not abort in %g s, and is left behind.", deadline.seconds)
+
+
+def _close(groups: Sequence[Group]) -> None:
+    """On a thread, since backends' destructors wait for whatever torch itself left in flight."""
+    with contextlib.closing(ThreadPool("close")) as threads:
+        deadline = Deadline(_BACKEND_PATIENCE)
         for group in groups:
-            if not group.channel.closed:
-                group.channel.close()
-
-    closing, vigil = run_aside("close", close), Vigil(seconds)
-    while vigil.left and not vigil.sees_end_of(closing):
-        vigil.report(lambda: "for the groups to finish their operations and close")
-    if closing.done() and closing.exception() is None:
-        return True
-    cause = closing.exception() if closing.done() else None
-    _log.warning("Aborting the groups: closing them %s.", name_error(cause) if cause else "hangs")
-    return False
+            if finishes(closing := threads.submit(group.close), deadline.remaining):
+                closing.result()
 
 
-def abort_groups(groups: Sequence[Group], installation: Installation | None = None) -> None:
-    """Abort all at once, since one NCCL communicator's abort can wait for another's kernel."""
-    vigil = Vigil(_ABORT_PATIENCE)
-    others = installation.end(abort=True) if installation else []
-    aborts = [run_aside("abort", group.channel.abort) for group in groups]
-    aborts += [run_aside("abort", group.abort) for group in others]
-    if not all(finishes(abort, vigil.left) for abort in aborts):
-        _log.warning("A backend did not abort within %g s, and is left behind.", _ABORT_PATIENCE)
-
-
-def release_groups(groups: Sequence[Group]) -> None:
-    """Free the backends, whose destructors wait for whatever torch itself left in flight."""
-
-    def release() -> None:
-        for group in groups:
-            group.release()
-
-    releasing = run_aside("close", release)
-    if finishes(releasing, _ABORT_PATIENCE):
-        releasing.result()
-
-
-def close_at_exit(world: object, close: Callable[[BaseException | None], None]) -> None:
-    _open_worlds[world] = close, os.getpid()
-
-
-def cancel_close_at_exit(world: object) -> None:
-    _open_worlds.pop(world, None)
-
-
-@atexit.register
-def _close_open_worlds() -> None:
-    crash = getattr(sys, "last_value", None)  # Set when Python prints an uncaught exception.
-    for close, owner in reversed(list(_open_worlds.values())):
-        if owner == os.getpid():  # A forked child must not close its parent's connections.
-            close(crash)
-    await_stragglers(_EXIT_PATIENCE)
+def _keep_store_up(
+    diagnoser: Diagnoser, size: int, departure: Departure, deadline: Deadline, groups: list[Group]
+) -> None:
+    """The store may end with this process. Silence is no proof that a rank is done with it."""
+    client, verdict = diagnoser.client, diagnoser.failure and diagnoser.failure.verdict
+    assert client
+    assert diagnoser.responder
+    silent = (
+        {found.process.rank for found in verdict.evidence if found.silent} if verdict else set()
+    )
+    while remaining := set(range(size)) - client.departed() - silent:
+        if (
+            deadline.elapsed > 0.1
+            and isinstance(client, HostedStore)
+            and not client.has_other_clients()
+        ):
+            return
+        if not deadline.remaining or (verdict and remaining <= set(verdict.ranks)):
+            break
+        if deadline.elapsed > _WAKE_PEERS_AFTER:
+            _abort(groups)  # Ranks that wait for this one would keep it here until their timeout.
+            groups = []
+        if deadline.seconds > _STORE_LINGER:
+            deadline.log_waiting(lambda: f"to close the store, for {name_ranks(remaining)}")
+        deadline.back_off()
+    if remaining and client.host_rank == 0:
+        gone = f"The store is gone: rank 0, which hosted it, {departure}."
+        error = CommError(f"{gone} Keep that rank's world open to the end.", ranks=[0])
+        if verdict and verdict.ranks:
+            error = verdict.as_error(f"{gone} It had found:")
+        diagnoser.responder.announce_closing(error, remaining)

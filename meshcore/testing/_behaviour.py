@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import meshcore
+from meshcore._comm.communicator import group_of
 from meshcore.testing._trial import BrokenContractError, Trial, require, require_same_bits
 
 _SHORT_TIMEOUT = 1.5
@@ -30,7 +31,7 @@ def check_barrier(trial: Trial) -> None:
             arrived.touch()
         comm.barrier()
         require(arrived.exists(), f"barrier let rank {trial.rank} pass before rank {late} came.")
-    native = comm._channel.connection.is_native("barrier", torch.uint8, None)
+    native = group_of(comm).connection.is_native("barrier", torch.uint8, None)
     trial.tally["native" if native else "derived"] += trial.size
 
 

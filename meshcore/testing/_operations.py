@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshcore import Communicator, UnsupportedError
+from meshcore._comm.communicator import group_of
 from meshcore.testing import _samples
 from meshcore.testing._trial import Trial, require, require_same_bits
 
@@ -182,7 +183,7 @@ def _cases(plain: _Case, *, thorough: bool) -> Iterator[_Case]:
 def check_operation(operation: str, trial: Trial) -> None:
     comm = trial.mesh().comm()
     plain = _Case(operation, comm, trial.device)
-    is_native = comm._channel.connection.is_native
+    is_native = group_of(comm).connection.is_native
     for index, case in enumerate(_cases(plain, thorough=trial.thorough)):
         try:
             OPERATIONS[operation](replace(case, root=index % comm.size))

@@ -13,8 +13,8 @@ from typing import Any
 
 import meshcore
 from meshcore._plugins import catalog
-from meshcore._processes import ForkedRanks, LaunchedRanks, plain_environments
-from meshcore._wording import quoted
+from meshcore._util.processes import ForkedRanks, LaunchedRanks, plain_environments
+from meshcore._util.wording import quoted
 from meshcore.testing._checks import CHECKS, OPERATION_TIMEOUT, Check, run_on_rank
 
 PRELOADED = ("torch._dynamo", "meshcore.testing", "psutil")

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from meshcore._processes import ForkedRanks, plain_environments
+from meshcore._util.processes import ForkedRanks, plain_environments
 from meshcore.testing._runner import PRELOADED
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import timedelta
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from meshcore import GroupSpec, MeshError, NativeBackend, Options
@@ -32,7 +33,8 @@ class GlooOptions(Options):
             isinstance(self.interface, str) and self.interface.strip(" ^=,")
         ):
             raise MeshError(f"interface must be a name such as 'eth0', got {self.interface!r}.")
-        if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
+        whole = isinstance(self.threads, Integral) and not isinstance(self.threads, bool)
+        if self.threads is not None and not (whole and self.threads >= 1):
             raise MeshError(f"threads must be a whole number, 1 or more, got {self.threads!r}.")
 
 

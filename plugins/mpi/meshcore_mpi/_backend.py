@@ -40,6 +40,9 @@ class MpiBackend(Backend):
     def start(self) -> None:
         _runtime.start()
 
+    def exit_failing(self, code: int) -> None:
+        _runtime.abort_at_exit(code)
+
     def connect(self, spec: GroupSpec) -> Transport:
         from meshcore_mpi._transport import MpiTransport
 

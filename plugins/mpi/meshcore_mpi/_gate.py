@@ -1,14 +1,10 @@
 """A timeout for MPI's blocking collectives, whose algorithms are far better than the others'."""
 
-import logging
 import threading
-import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mpi4py import MPI
-
+from meshcore_mpi._deadlines import monitor
 from meshcore_mpi._waiting import complete
 
 #: From this many bytes on, a collective blocks. Smaller ones are polled, which lets ranks that
@@ -17,9 +13,6 @@ BLOCKING_FROM = 2**15
 
 MESSAGE_TAG, _ARRIVAL_TAG = 0, 1
 
-# Not a WeakSet, which cannot be listed while another thread adds to it.
-_gates: set[weakref.ref["Gate"]] = set()
-
 
 class Gate:
     """Holds a collective back until all members have arrived, in a wait that can time out.
@@ -27,7 +20,7 @@ class Gate:
     It is a dissemination barrier on persistent requests, which costs less than `Ibarrier`.
     """
 
-    __slots__ = ("__weakref__", "_closed", "_holding", "_rounds", "passed", "timeout")
+    __slots__ = ("_closed", "_holding", "_rounds", "passed", "timeout")
 
     def __init__(self, comm: Any, closed: threading.Event) -> None:
         rank, size, nothing = comm.rank, comm.size, bytearray()
@@ -43,7 +36,7 @@ class Gate:
             )
             for step in range((size - 1).bit_length())
         ]
-        _gates.add(weakref.ref(self, _gates.discard))
+        monitor.add(self)
 
     def run(self, collective: Callable[..., None], arguments: Any, timeout: float) -> None:
         self._holding, self.timeout = True, timeout
@@ -60,6 +53,11 @@ class Gate:
         finally:
             self.passed = None
 
+    def close(self) -> None:
+        """A call that is inside MPI still needs its deadline."""
+        if self.passed is None:
+            monitor.remove(self)
+
     def free(self) -> None:
         """The requests would keep their communicator alive, and MPICH has only 2,048."""
         # To a thread that is waiting, a freed request would look complete.
@@ -68,27 +66,3 @@ class Gate:
         for hear, tell in self._rounds:
             hear.free()
             tell.free()
-
-
-def _enforce_deadlines() -> None:
-    """End the job if a blocking call outlasts its timeout, since nothing can interrupt it.
-
-    A call's time runs from when this first sees it, which spares the call a look at the clock.
-    """
-    seen: dict[Gate, tuple[object, float]] = {}
-    while all(time.monotonic() < due for gate, (call, due) in seen.items() if gate.passed is call):
-        time.sleep(0.5)
-        before, seen = seen, {}
-        for reference in list(_gates):
-            if (gate := reference()) and (call := gate.passed) is not None:
-                same = gate in before and before[gate][0] is call
-                seen[gate] = before[gate] if same else (call, time.monotonic() + gate.timeout)
-    logging.getLogger("meshcore").error(
-        "MPI rank %d: a collective that all members had entered outlasted its timeout, so a "
-        "member froze in it or the network failed. MPI cannot leave it: aborting the job.",
-        MPI.COMM_WORLD.rank,
-    )
-    MPI.COMM_WORLD.Abort(1)
-
-
-threading.Thread(target=_enforce_deadlines, name="mpi-deadlines", daemon=True).start()

@@ -24,7 +24,7 @@ class MasterByMpi(Launcher):
         raise LaunchError("For an MPI job, set MESHCORE_LAUNCHER to 'openmpi', 'pmi' or 'pals'.")
 
     def find_master(self, launch: Launch) -> tuple[str, int] | None:
-        if launch.launcher not in ("openmpi", "pmi", "pals"):
+        if launch.launcher not in ("openmpi", "pmi", "mvapich", "pals", "jsrun", "pmix"):
             return None
         mpi = _runtime.start()
         world = mpi.COMM_WORLD

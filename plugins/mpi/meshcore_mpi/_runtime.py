@@ -48,9 +48,14 @@ def start() -> Any:
     return MPI
 
 
-def _abort_if_out_of_step() -> None:
+def abort_at_exit(code: int) -> None:
     """MPI_Finalize waits for all ranks, which after a failure may never come."""
-    if abandoned or hasattr(sys, "last_value"):
+    if "mpi4py.MPI" in sys.modules:
         from mpi4py.run import set_abort_status
 
-        set_abort_status(1)
+        set_abort_status(code)
+
+
+def _abort_if_out_of_step() -> None:
+    if abandoned or hasattr(sys, "last_value"):
+        abort_at_exit(1)

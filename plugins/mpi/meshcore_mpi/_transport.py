@@ -34,7 +34,9 @@ class MpiTransport(Transport):
         self._gate = Gate(comm, self._closed)
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        return op is None or (dtype in TYPES and op in OPS)
+        # MPI does not say whether NaN wins, so meshcore compares floats as integers.
+        loses_nan = dtype.is_floating_point and op in ("min", "max")
+        return op is None or (dtype in TYPES and op in OPS and not loses_nan)
 
     def by_address(
         self, operation: str, dtype: torch.dtype, op: str | None
@@ -109,13 +111,14 @@ class MpiTransport(Transport):
         self._exchange(out, incoming, t, outgoing, timeout)
 
     def close(self) -> None:
-        self._closed.set()
+        self.abort()
         if not MPI.Is_finalized():
             self._gate.free()
             self._comm.Free()
 
     def abort(self) -> None:
         self._closed.set()  # Freeing is collective, so the communicator is left to MPI.
+        self._gate.close()
 
     def _collective(
         self, name: str, arguments: Any, timeout: float, alike: Tensor, other: Tensor | None = None

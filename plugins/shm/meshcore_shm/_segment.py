@@ -3,6 +3,7 @@
 The first member makes it, and the others open it through that member's /proc entry.
 """
 
+import errno
 import fcntl
 import functools
 import json
@@ -19,6 +20,12 @@ _FOLDER = "/dev/shm"
 #: The first bytes hold a mark for each member that has closed the group.
 _MARKS = 4096
 _FLOCK = struct.Struct("hhqqi4x")
+_CURES: dict[int | None, str] = {
+    errno.EMFILE: "Raise the limit on open files, with ulimit -n",
+    errno.ENFILE: "Raise the system's limit on open files, fs.file-max",
+    errno.ENOMEM: "Free some memory, or raise the limit on it",
+    errno.EFBIG: "Raise the limit on a file's size, with ulimit -f",
+}
 
 
 class NotSharedError(Exception):
@@ -92,9 +99,10 @@ def share(spec: GroupSpec, nbytes: int) -> Segment:
             _mappings[offer["identity"]] = mapping
             return Segment(mapping, spec.rank)
     except OSError as error:
+        cure = _CURES.get(error.errno, "Run them as one user, in one container")
         raise NotSharedError(
             f"rank {spec.ranks[spec.rank]} cannot open the memory of rank {spec.ranks[0]} "
-            f"({type(error).__name__}). Run them as one user, in one container"
+            f"({error.strerror or type(error).__name__}). {cure}"
         ) from None
 
 
@@ -105,7 +113,7 @@ def _offer(spec: GroupSpec, nbytes: int) -> Segment:
         os.posix_fallocate(mapping.descriptor, 0, nbytes)
         segment = Segment(mapping, 0)
     except OSError as error:
-        refusal = _explain_shortage(error, nbytes)
+        refusal = _explain(error, nbytes)
         _publish(spec, {"refusal": refusal})
         raise NotSharedError(refusal) from None
     identity = _identity(os.fstat(mapping.descriptor))
@@ -124,9 +132,12 @@ def _identity(status: os.stat_result) -> str:
     return f"{status.st_dev}:{status.st_ino}"
 
 
-def _explain_shortage(error: OSError, nbytes: int) -> str:
-    free = shutil.disk_usage(_FOLDER).free if os.path.isdir(_FOLDER) else 0
-    return (
-        f"it needs {nbytes / 2**20:.1f} MiB in {_FOLDER}, which has {free / 2**20:.1f} MiB free "
-        f"({error.strerror}). Make that larger, as with docker run --shm-size"
-    )
+def _explain(error: OSError, nbytes: int) -> str:
+    if error.errno == errno.ENOSPC:
+        return (
+            f"it needs {nbytes / 2**20:.1f} MiB in {_FOLDER}, which has "
+            f"{shutil.disk_usage(_FOLDER).free / 2**20:.1f} MiB free ({error.strerror}). "
+            "Make that larger, as with docker run --shm-size"
+        )
+    cure = _CURES.get(error.errno, f"Mount a tmpfs on {_FOLDER} that this user can write to")
+    return f"it cannot make a file in {_FOLDER} ({error.strerror}). {cure}"

@@ -1,0 +1,37 @@
+from . import errors as errors
+from . import testing as testing
+from ._comm.communicator import Communicator as Communicator
+from ._comm.work import Work as Work
+from ._launch.detect import detect_launch as detect_launch
+from ._launch.launcher import Launch as Launch
+from ._launch.launcher import Launcher as Launcher
+from ._layout.layout import Layout as Layout
+from ._mesh.mesh import DeviceMesh as DeviceMesh
+from ._mesh.mesh import init_device_mesh as init_device_mesh
+from ._plugins.catalog import BackendInfo as BackendInfo
+from ._plugins.catalog import get_backend as get_backend
+from ._plugins.catalog import list_backends as list_backends
+from ._plugins.hooks import hookimpl as hookimpl
+from ._plugins.registry import register_plugin as register_plugin
+from ._world.default import init as init
+from ._world.default import shutdown as shutdown
+from ._world.torch_backends import register_with_torch as register_with_torch
+from ._world.world import World as World
+from .backend import CONTRACT_VERSION as CONTRACT_VERSION
+from .backend import Backend as Backend
+from .backend import GroupSpec as GroupSpec
+from .backend import NativeBackend as NativeBackend
+from .backend import Options as Options
+from .backend import Transport as Transport
+from .errors import BackendUnavailableError as BackendUnavailableError
+from .errors import ClosedError as ClosedError
+from .errors import CommError as CommError
+from .errors import CommTimeoutError as CommTimeoutError
+from .errors import DeviceError as DeviceError
+from .errors import LaunchError as LaunchError
+from .errors import MeshcoreError as MeshcoreError
+from .errors import MeshError as MeshError
+from .errors import MismatchError as MismatchError
+from .errors import UnsupportedError as UnsupportedError
+
+__version__: str

@@ -1,1 +1,0 @@
-"""What `meshcore bench` runs: cases, their timing, the processes, and the plot."""

@@ -1,0 +1,232 @@
+"""Connections to c10d backends."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from meshcore._comm.connections.base import Connection, Direct
+from meshcore._comm.staging import Staging
+from meshcore._diagnosis.status import Call
+from meshcore._torch import native_group
+from meshcore._util.serial_queue import SerialQueue
+from meshcore._util.signals import reraise_from_signal_handler
+from meshcore._util.threads import WAIT_SLICE, finishes
+from meshcore._util.wording import name_error
+from meshcore.backend import GroupSpec, NativeBackend
+from meshcore.errors import UnsupportedError
+
+_SLICE = timedelta(seconds=WAIT_SLICE)
+# A backend's own timer starts a little before ours.
+_NEAR_TIMEOUT = 0.9
+_MARKS_KEPT = 32
+
+
+def connect_native(backend: NativeBackend, spec: GroupSpec) -> "NativeConnection":
+    native = backend.connect(spec)
+    group = native_group.assemble(
+        native, backend.name, backend.device_types, spec, bind=backend.stream_ordered
+    )
+    if backend.stream_ordered:
+        native_group.attach_monitors(group, backend.name, spec.ranks)
+    backend.prepare_group(group, native, spec)
+    return wrap_native(backend, spec, group, native, owned=True)
+
+
+def wrap_native(
+    backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
+) -> "NativeConnection":
+    kind = StreamConnection if backend.stream_ordered else NativeConnection
+    return kind(backend, spec, group, native, owned=owned)
+
+
+class NativeConnection(Connection):
+    """A backend whose `Work.wait()` blocks the host. A group that is not `owned` is the user's."""
+
+    backend: NativeBackend
+
+    def __init__(
+        self, backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
+    ) -> None:
+        super().__init__(backend, spec)
+        self.cpu_only = backend.cpu_only_operations
+        self.group = group
+        self.native = native
+        self._owned = owned
+        barrier_device = torch.device("cpu") if "cpu" in backend.device_types else spec.device
+        self._calls: Any = native_group.GroupCalls(group, spec.size, barrier_device)
+        self._waiter = SerialQueue("waiter")
+        self._aborted = False
+
+    def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        if operation == "sendrecv":
+            return self.is_native("send", dtype, op) and self.is_native("recv", dtype, op)
+        # Whether NaN wins is left open by Gloo and NCCL, and depends on the rank that holds it.
+        loses_nan = dtype.is_floating_point and op in ("min", "max")
+        return not loses_nan and self.backend.supports(operation, dtype, op)
+
+    def _issue(self, operation: str, *arguments: Any) -> Any:
+        return getattr(self._calls, operation)(*arguments)
+
+    def start(self, call: Call, staging: Staging, async_op: bool) -> Any:
+        return staging.run(self._issue), staging, time.monotonic()
+
+    def process_group(self, group: Any) -> Any:
+        return self.group
+
+    def direct(
+        self, operation: str, dtype: torch.dtype, op: str | None, current: Callable[[], Any]
+    ) -> Direct | None:
+        if operation not in self.backend.pollable_operations:
+            return None
+        issue, clock = self._issuer(operation, op), time.monotonic
+
+        def direct(first: Any, second: Any, nbytes: int, timeout: float) -> None:
+            issued = clock()
+            work = issue(first, second)
+            try:
+                if work.wait(_SLICE):
+                    return
+            except RuntimeError as error:
+                reraise_from_signal_handler(error)
+            self.wait((operation, 0, None, None), (work, None, issued))
+
+        return direct
+
+    def _issuer(self, operation: str, op: str | None) -> Callable[[Any, Any], Any]:
+        # Hooks that the user, or a stream's monitors, have added sit on the group.
+        hooked = self.backend.stream_ordered or not self._owned
+        return native_group.issuer(self.group if hooked else self.native, operation, op)
+
+    def wait(self, call: Call, pending: Any) -> None:
+        work, staging, issued = pending
+        if work is not None:
+            try:
+                if call[0] in self.backend.pollable_operations:
+                    self._poll(work, time.monotonic())
+                else:
+                    self._wait_aside(work)
+            except RuntimeError as error:
+                reraise_from_signal_handler(error)
+                if time.monotonic() - issued < _NEAR_TIMEOUT * self.timeout.total_seconds():
+                    raise
+                raise TimeoutError from error
+        if staging:
+            staging.finish()
+
+    def _poll(self, work: Any, began: float) -> None:
+        while True:
+            try:
+                work.wait(_SLICE)
+            except RuntimeError as error:
+                reraise_from_signal_handler(error)
+                if work.is_completed():
+                    work.wait()  # It failed, or it ended just after the slice did.
+                    return
+                if time.monotonic() - began >= self.timeout.total_seconds():
+                    raise TimeoutError from None
+            else:
+                return
+
+    def _wait_aside(self, work: Any) -> None:
+        waited = self._waiter.submit(lambda: work.wait(self.timeout))
+        if not finishes(waited, self.timeout.total_seconds()):
+            raise TimeoutError
+        waited.result()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        try:
+            self.backend.set_timeout(self.native, timeout)
+        except (RuntimeError, AttributeError) as error:
+            raise UnsupportedError(
+                f"The backend {self.backend.name!r} cannot change the timeout of a live group "
+                f"({name_error(error)}). Pass timeout= when you make the mesh."
+            ) from error
+        super().set_timeout(timeout)
+
+    def operations_issued(self) -> int | None:
+        return native_group.operations_issued(self.group)
+
+    def shutdown(self) -> None:
+        if self._owned:
+            self.group.shutdown()
+
+    def abort(self) -> None:
+        if self._owned and self.native is not None and not self._aborted:
+            self._aborted = True
+            self.backend.abort(self.native)
+
+    def close(self) -> None:
+        if self._owned and self.group is not None:
+            native_group.detach_monitors(self.group)
+        self._waiter.stop()
+        self._waiter.join(WAIT_SLICE)
+        self.group = self.native = self._calls = None
+        super().close()
+
+
+class StreamConnection(NativeConnection):
+    """A backend on a device's stream. Waiting orders the stream, and leaves a mark in it."""
+
+    def __init__(
+        self, backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
+    ) -> None:
+        super().__init__(backend, spec, group, native, owned=owned)
+        self._marks: deque[tuple[float, Call, Callable[[], bool]]] = deque()
+        self._pruning = threading.Lock()
+
+    def direct(
+        self, operation: str, dtype: torch.dtype, op: str | None, current: Callable[[], Any]
+    ) -> Direct:
+        issue = self._issuer(operation, op)
+
+        def direct(first: Any, second: Any, nbytes: int, timeout: float) -> None:
+            self.wait(current(), (issue(first, second), None, time.monotonic()))
+
+        return direct
+
+    def _issue(self, operation: str, *arguments: Any) -> Any:
+        if operation == "barrier":
+            # c10d's own barrier blocks the host where neither Ctrl-C nor our timeout reaches.
+            return super()._issue("all_reduce", torch.zeros(1, device=self.spec.device), "sum")
+        return super()._issue(operation, *arguments)
+
+    def wait(self, call: Call, pending: Any) -> None:
+        work, staging, issued = pending
+        if work is not None:
+            work.wait()
+            if finished := self.backend.mark_stream(work, self.spec.device):
+                if len(self._marks) >= _MARKS_KEPT:
+                    self.unfinished_call(older_than=0)
+                self._marks.append((issued, call, finished))
+                if call[0] == "barrier":
+                    self._block_until(finished, issued)
+        if staging:
+            staging.finish()
+
+    def _block_until(self, finished: Callable[[], bool], issued: float) -> None:
+        while not finished():
+            waited = time.monotonic() - issued
+            if waited >= self.timeout.total_seconds():
+                raise TimeoutError
+            time.sleep(min(waited / 8, 0.01))
+
+    def unfinished_call(self, older_than: float) -> Call | None:
+        # Young marks are left alone: a query could break a graph capture on another thread.
+        cutoff = time.monotonic() - older_than
+        with self._pruning:
+            while self._marks and self._marks[0][0] <= cutoff:
+                _, call, finished = self._marks[0]
+                if not finished():
+                    return call
+                self._marks.popleft()
+        return None
+
+    def close(self) -> None:
+        with self._pruning:
+            self._marks.clear()
+        super().close()

@@ -1,0 +1,1 @@
+"""The operations that a backend lacks, made of those that it has."""

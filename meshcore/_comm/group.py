@@ -1,0 +1,246 @@
+"""`Group`: one connected group, with its calls, its first failure and its end."""
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Callable, Hashable
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, NoReturn
+
+import torch
+
+from meshcore._comm.communicator import Communicator
+from meshcore._comm.connections.base import Connection
+from meshcore._comm.fast_path import FastPath
+from meshcore._comm.staging import Staging
+from meshcore._comm.work import Work
+from meshcore._control.identity import RankSet
+from meshcore._diagnosis.check import CallCheck, Splits
+from meshcore._diagnosis.diagnoser import Diagnoser
+from meshcore._diagnosis.status import Call, GroupStatus, Health
+from meshcore._diagnosis.verdict import Verdict
+from meshcore._util.fork import disown_in_children, inherited_error
+from meshcore._util.signals import from_signal_handler
+from meshcore._util.wording import name_error, name_ranks
+from meshcore.errors import ClosedError, CommError, CommTimeoutError, MeshcoreError, MismatchError
+
+# How backends report a broken connection. Anything else is a bug, and must reach the user as it is.
+_BROKEN = (RuntimeError, OSError, EOFError, CommError, MismatchError)
+_STUCK_ON_DEVICE = 1.0  # Seconds.
+
+
+class Group:
+    """`shutdown` and `abort` end its traffic, as in torch. `close` frees all that it holds."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        group_id: str,
+        label: str,
+        diagnoser: Diagnoser | None = None,
+        *,
+        key: Hashable = None,
+        checked: bool = False,
+    ) -> None:
+        self.connection, self.backend = connection, connection.backend
+        self.id, self.ranks, self.name = group_id, connection.spec.ranks, connection.spec.name
+        #: What equal groups have in common. None for a group that the user made.
+        self.key = key
+        #: What any further call raises.
+        self.refusal: MeshcoreError | None = None
+        self.health = Health.SOUND
+        self.stopped = False
+        self.on_close: list[Callable[[], object]] = []
+        self.collectives = 0
+        #: The call that this rank is in, or failed in. Its peers are ranks in the group.
+        self.call: Call | None = None
+        #: Gloo drops a message whose `Work` is freed, so they are kept until awaited.
+        self.unawaited: set[Work] = set()
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        self._labels = [label]
+        self._diagnoser = diagnoser if len(self.ranks) > 1 else None
+        self._check = self._diagnoser and CallCheck(self._diagnoser, group_id, self.ranks)
+        self._process_group: Any = None
+        self._inherited = False
+        self.checked = checked and self._check is not None
+        self.fast_path = FastPath(self)
+        self.communicator = Communicator(self)
+        disown_in_children(self)
+
+    @property
+    def label(self) -> str:
+        """What it serves, such as "dimension 'dp' (ranks 0, 2)"."""
+        # The world's label comes first, but a dimension's says more.
+        labels = [label for label in self._labels if label != "the world"] or self._labels
+        return f"{' / '.join(labels[:4])} ({self._members[1]})"
+
+    def add_label(self, label: str) -> None:
+        if label not in self._labels:
+            self._labels.append(label)
+
+    @property
+    def failed(self) -> bool:
+        return self.health != Health.SOUND or self.connection.failure is not None
+
+    def process_group(self) -> Any:
+        """The same group, for torch."""
+        if self._process_group is None:
+            self._process_group = self.connection.process_group(self)
+        return self._process_group
+
+    def status(self) -> GroupStatus:
+        sent, received = (
+            {self.ranks[member]: count for member, count in dict(counts).items()}
+            for counts in (self._sent, self._received)
+        )
+        if call := self.call or self.unfinished_call(_STUCK_ON_DEVICE):
+            dst, src = (None if member is None else self.ranks[member] for member in call[2:])
+            call = (call[0], call[1], dst, src)
+        # Gloo's own count mixes messages in, and then says nothing about who is behind.
+        issued = None if sent or received else self.connection.operations_issued()
+        counts = self.collectives, sent, received, issued
+        return GroupStatus(self.label, self._members[0], *counts, call, self.health)
+
+    def unfinished_call(self, older_than: float) -> Call | None:
+        return None if self.refusal else self.connection.unfinished_call(older_than)
+
+    @property
+    def seconds(self) -> float:
+        return self.connection.seconds
+
+    @cached_property
+    def _members(self) -> tuple[RankSet, str]:
+        return RankSet.of(self.ranks), name_ranks(self.ranks)
+
+    def require_sound(self) -> None:
+        if self.refusal is not None:
+            raise copy.copy(self.refusal)
+        if self.connection.failure is not None:
+            self.fail(*self.connection.failure)
+
+    def compare(self, same: dict[str, str], splits: Splits) -> None:
+        assert self._check
+        self.require_sound()
+        call = f"{same['operation']} on {self.label}"
+        try:
+            self._check.compare(call, same, splits, self.connection.timeout)
+        except CommError as error:
+            self.mark_failed(error)
+            raise
+
+    def start(
+        self, operation: str, staging: Staging, async_op: bool, dst: int | None, src: int | None
+    ) -> tuple[Call, Any]:
+        """Count a call and start it. It is a collective, unless it has a `dst` or a `src`."""
+        self.require_sound()
+        if collective := dst is None and src is None:
+            self.collectives += 1
+        if dst is not None:
+            self._sent[dst] += 1
+        if src is not None:
+            self._received[src] += 1
+        self.call = call = (operation, self.collectives if collective else 0, dst, src)
+        try:
+            pending = self.connection.start(call, staging, async_op)
+            if pending is not None and not async_op:
+                self.connection.wait(call, pending)
+                pending = None
+        except BaseException as error:
+            self.fail(call, error)
+        self.call = None
+        return call, pending
+
+    def wait(self, call: Call, pending: Any) -> None:
+        if self.refusal is not None:
+            raise copy.copy(self.refusal)
+        self.call = call
+        try:
+            self.connection.wait(call, pending)
+        except BaseException as error:
+            self.fail(call, error)
+        self.call = None
+
+    def fail(self, call: Call, cause: BaseException) -> NoReturn:
+        own_doing = type(cause) is torch.OutOfMemoryError or from_signal_handler(cause)
+        broken = isinstance(cause, _BROKEN) and not own_doing
+        if self.refusal is None:
+            # An asynchronous call that failed unawaited brings down the next one, and is the cause.
+            self.call = failure[0] if (failure := self.connection.failure) else call
+            self._diagnose(f"{self.call[0]} on {self.label}", cause, broken)
+        if broken and self.refusal:
+            raise copy.copy(self.refusal) from cause
+        raise cause
+
+    def _diagnose(self, what: str, cause: BaseException, broken: bool) -> None:
+        diagnoser, verdict = self._diagnoser, None
+        if not broken:
+            message = (
+                f"{what} was cut short by {name_error(cause)}, so the members are out of step."
+            )
+            cure, own = "Make a new mesh on all ranks, or end the job.", self.connection.spec.rank
+            self.mark_failed(
+                CommError(f"{message} {cure}", ranks=[self.ranks[own]]), Health.INTERRUPTED
+            )
+        elif isinstance(cause, CommError | MismatchError) and cause.ranks:
+            self.mark_failed(known := type(cause)(f"{what} failed.\n{cause}", ranks=cause.ranks))
+            verdict = Verdict.reported_in(known)
+        else:
+            error = CommError(f"{what} failed ({name_error(cause)}).")
+            if late := isinstance(cause, TimeoutError):
+                error = CommTimeoutError(f"{what} timed out after {self.seconds:g} s.")
+            self.mark_failed(error, Health.TIMED_OUT if late else Health.BROKEN)
+            if diagnoser and diagnoser.client:
+                self.refusal = diagnoser.explain(self.id, error, self._wake_peers)
+                return
+        if diagnoser:
+            diagnoser.record(self.id, verdict)
+        self._wake_peers()
+
+    def mark_failed(self, error: MeshcoreError, health: Health = Health.BROKEN) -> None:
+        if self.refusal is None:
+            self.health, self.refusal = health, error
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.require_sound()
+        self.connection.set_timeout(timeout)
+
+    def shutdown(self) -> None:
+        """Finish the calls in flight, unless it is too late for that."""
+        if self.refusal is not None and not self.stopped:
+            self.abort()
+        elif not self.stopped:
+            self.mark_stopped()
+            self.connection.shutdown()
+
+    def abort(self) -> None:
+        self.mark_stopped()
+        self._wake_peers()
+
+    def mark_stopped(self) -> None:
+        """Enough by itself if torch has shut the group down."""
+        self.stopped = True
+        self.fast_path.clear()
+        self.refusal = self.refusal or ClosedError(
+            f"The communicator of {self.label} is closed. Make a new mesh, and take the "
+            "communicator from that."
+        )
+
+    def close(self) -> None:
+        """Free its threads, its sockets and its entries in torch's tables."""
+        if not self.stopped:
+            self.abort()
+        while self.on_close:
+            self.on_close.pop()()
+        self.unawaited.clear()
+        self._process_group = None
+        self.connection.close()
+
+    def disown(self) -> None:
+        self.refusal, self._inherited = inherited_error(f"The communicator of {self.label}"), True
+
+    def _wake_peers(self) -> None:
+        with contextlib.suppress(*_BROKEN):  # It may be broken already.
+            if not self._inherited:
+                self.connection.abort()

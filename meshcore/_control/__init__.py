@@ -1,0 +1,1 @@
+"""Ranks talking through the store: finding one another, and agreeing."""

@@ -1,0 +1,82 @@
+"""The TCPStore that rank 0 hosts."""
+
+import contextlib
+import errno
+import os
+import resource
+import socket
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+
+from meshcore._control.store import StoreClient
+from meshcore._util.fork import disown_in_children
+from meshcore.errors import LaunchError
+
+_CONNECTIONS_PER_RANK = 4
+
+
+class HostedStore(StoreClient):
+    """Rank 0's client, which keeps the server running."""
+
+    def __init__(self, store: Any) -> None:
+        super().__init__(store, host_rank=0, hosted=True)
+        self._port: int = store.port
+        disown_in_children(self)
+
+    def has_other_clients(self) -> bool:
+        """A process that has died holds no connection, but a frozen one does."""
+        links = psutil.Process().net_connections("tcp")
+        own = {link.laddr.port for link in links if link.raddr and link.raddr.port == self._port}
+        clients = [link.raddr for link in links if link.raddr and link.laddr.port == self._port]
+        return len(clients) > len(own)
+
+    def disown(self) -> None:
+        """A child that kept the server's sockets would hold the port after the world's end."""
+        if self.loss is None:
+            with open(os.devnull) as nothing:
+                for link in psutil.Process().net_connections("tcp"):
+                    if link.laddr.port == self._port:
+                        os.dup2(nothing.fileno(), link.fd, inheritable=False)
+
+
+def host_store(address: str | None, port: int, size: int, seconds: float) -> HostedStore | None:
+    """Listen on `address`, or with None on all. Returns None if another process has the port."""
+
+    def start(**how: Any) -> HostedStore:
+        # As a tenant, it shares the port with torch's own stores in this process, such as RPC's.
+        shared: Any = {"is_master": True, "multi_tenant": True, "wait_for_workers": False, **how}
+        timeout = timedelta(seconds=seconds)
+        return HostedStore(dist.TCPStore(address or "127.0.0.1", port, timeout=timeout, **shared))
+
+    _allow_open_files(_CONNECTIONS_PER_RANK * size)
+    try:
+        both = address is None and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
+        listener = socket.create_server((address or "", port), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise LaunchError(
+                f"rank 0 cannot listen on port {port} ({error.strerror}). "
+                + (descriptor_cure(error) or "Set another MASTER_PORT or MASTER_ADDR.")
+            ) from None
+        with contextlib.suppress(dist.DistError):
+            return start()  # This works only if a store in this process has the port.
+        return None
+    return start(master_listen_fd=listener.detach())
+
+
+def descriptor_cure(error: BaseException) -> str | None:
+    if os.strerror(errno.EMFILE) not in str(error):  # torch's errors have no errno.
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return f"The process may have {limit} files open: raise that with ulimit -n."
+
+
+def _allow_open_files(connections: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < connections + 512:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

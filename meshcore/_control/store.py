@@ -1,0 +1,147 @@
+"""`StoreClient`: a rank's connections to a store, with no call that can block it for ever."""
+
+import copy
+import json
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import msgspec
+
+from meshcore._torch import stores
+from meshcore._torch.name_lookups import stop_name_lookups
+from meshcore._util.threads import ThreadPool, finishes
+from meshcore._util.wording import name_error
+from meshcore.errors import CommError
+
+T = TypeVar("T")
+
+#: The least time that a store gets to answer, even when the caller's own has run out.
+STORE_PATIENCE = 5.0
+#: The ranks that have closed their world append themselves to this key.
+DEPARTED = "departed"
+# A TCPStore takes time quadratic in the size of one `multi_set`.
+_KEYS_IN_A_BATCH = 50
+
+
+def encode(value: object) -> str:
+    """A dataclass as one line of JSON. Unlike msgspec's, json's encoder takes any file's name."""
+    return json.dumps(msgspec.to_builtins(value, str_keys=True)) + "\n"
+
+
+def decode(raw: bytes, kind: type[T]) -> T:
+    return msgspec.convert(json.loads(raw), kind, str_keys=True)
+
+
+def decode_lines(raw: bytes, kind: type[T]) -> list[T]:
+    """The values that ranks have appended to a key."""
+    return decode(b"[%s]" % b",".join(raw.splitlines()), list[kind])  # type: ignore[valid-type]
+
+
+def read(store: Any, key: str) -> bytes:
+    """The value of a key that exists, in one round trip. `get` waits first, and so takes two."""
+    return bytes(store.compare_set(key, "never the value", ""))
+
+
+def peek(store: Any, key: str) -> bytes:
+    """A key's value, or nothing. `read` of a missing key would wake those who wait for it."""
+    return read(store, key) if store.check([key]) else b""
+
+
+def set_many(store: Any, values: Mapping[str, str]) -> None:
+    keys = list(values)
+    for start in range(0, len(keys), _KEYS_IN_A_BATCH):
+        batch = keys[start : start + _KEYS_IN_A_BATCH]
+        store.multi_set(batch, [values[key] for key in batch])
+
+
+class StoreClient:
+    """A TCPStore connection serves one call at a time, so waits get a connection of their own.
+
+    `host_rank` is the rank whose process holds the server, if that is known. `hosted` says that
+    meshcore started the server, which then ends with this world; `outlives_ranks`, that a
+    launcher did.
+    """
+
+    def __init__(
+        self,
+        store: Any,
+        *,
+        host_rank: int | None = None,
+        hosted: bool = False,
+        outlives_ranks: bool = False,
+    ) -> None:
+        self.host_rank = host_rank
+        self.hosted = hosted
+        self.outlives_ranks = outlives_ranks
+        self.address = stores.network_address(store)
+        if self.address:
+            stop_name_lookups()
+        self.prefix = "meshcore"
+        #: Set once the connection has broken. Silence is no loss: the store may answer again.
+        self.loss: CommError | None = None
+        #: For whatever waits on the store.
+        self.threads = ThreadPool("store")
+        self._store = store
+        self._for_waiting: Any = None
+        self._unanswered: tuple[Future[Any], float] | None = None
+
+    def __str__(self) -> str:
+        return "The store at {}:{}".format(*self.address) if self.address else "The store"
+
+    def call(self, request: Callable[[Any], T], patience: float = 0) -> T:
+        """Run store calls that wait for no key. A silence counts from its first unanswered call."""
+        self._require_connection()
+        store, earlier = stores.prefixed(self.prefix, self._store), self._unanswered
+        since = earlier[1] if earlier and not earlier[0].done() else time.monotonic()
+        answer = self.threads.submit(lambda: request(store))
+        if not finishes(answer, since + max(patience, STORE_PATIENCE) - time.monotonic()):
+            self._unanswered = answer, since
+            raise self._gone("it does not answer")
+        return self.result(answer)
+
+    def start(self, request: Callable[[Any], T]) -> Future[T]:
+        """Start store calls that may wait for keys. Read the outcome with `result`."""
+        self._require_connection()
+        return self.threads.submit(lambda: request(self.for_waiting()))
+
+    def result(self, outcome: Future[T]) -> T:
+        if isinstance(error := outcome.exception(), RuntimeError | OSError):
+            self.loss = self.loss or self._gone(name_error(error))
+            self._require_connection()
+        return outcome.result()
+
+    def departed(self, patience: float = 0) -> set[int]:
+        return set(decode_lines(self.call(lambda store: peek(store, DEPARTED), patience), int))
+
+    def for_waiting(self) -> Any:
+        """The connection that agreements and backends wait on."""
+        if self._for_waiting is None:
+            self._for_waiting = stores.second_connection(self._store) or self._store
+        return stores.prefixed(self.prefix, self._for_waiting)
+
+    def abandon_wait(self) -> None:
+        """Leave that connection to a call that is stuck on it."""
+        self._for_waiting = None
+
+    def new_connection(self) -> Any:
+        """None if the store cannot make one."""
+        return stores.prefixed(self.prefix, stores.second_connection(self._store))
+
+    def close(self) -> None:
+        self.loss = self.loss or self._gone("this world was closed")
+        self.threads.close()
+        self._store = self._for_waiting = self._unanswered = None
+
+    def _require_connection(self) -> None:
+        if self.loss is not None:
+            raise copy.copy(self.loss)
+
+    def _gone(self, how: str) -> CommError:
+        holder = "its server" if self.host_rank is None else f"rank {self.host_rank}, its host,"
+        return CommError(
+            f"{self} is gone ({how}).\n  {holder} has died, is frozen or is cut off.\n"
+            "Look for the first error in that process's log.",
+            ranks=[] if self.host_rank is None else [self.host_rank],
+        )

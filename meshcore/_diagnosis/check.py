@@ -1,0 +1,56 @@
+"""`MESHCORE_CHECK`: comparing each collective call across its members before it is made."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from meshcore._control.agreement import delete_last_round
+from meshcore._control.proposals import Proposal
+from meshcore._diagnosis.diagnoser import Diagnoser
+from meshcore.errors import MismatchError
+
+_log = logging.getLogger("meshcore")
+
+
+@dataclass(frozen=True)
+class Splits:
+    """How many elements an all_to_all takes from each member, and gives to each."""
+
+    incoming: Sequence[int] = ()
+    outgoing: Sequence[int] = ()
+
+
+class CallCheck:
+    def __init__(self, diagnoser: Diagnoser, group_id: str, ranks: Sequence[int]) -> None:
+        self._diagnoser = diagnoser
+        self._key = f"check/{group_id}"
+        self._ranks = ranks
+        self._count = 0
+
+    def compare(self, call: str, same: dict[str, str], splits: Splits, timeout: timedelta) -> None:
+        """Raise `MismatchError` unless all members are about to make the same call."""
+        self._count = number = self._count + 1
+        diagnoser, client = self._diagnoser, self._diagnoser.client
+        if client is None:
+            if number == 1:
+                _log.warning("MESHCORE_CHECK needs meshcore.init() on all ranks before from_group.")
+            return
+        with diagnoser.agreement(f"{self._key}/{number}", self._ranks, call, timeout) as agreement:
+            agreement.conclude(splits, self._match_splits, **same)
+        if number > 2 and diagnoser.process.rank == self._ranks[0]:
+            old = f"{self._key}/{number - 2}"
+            client.call(lambda store: delete_last_round(store, old), timeout.total_seconds())
+
+    def _match_splits(self, proposals: list[Proposal[Splits]]) -> Splits:
+        splits = {proposal.process.rank: proposal.offer for proposal in proposals}
+        for index, sender in enumerate(self._ranks):
+            for receiver, sent in zip(self._ranks, splits[sender].outgoing, strict=False):
+                if sent != (expected := splits[receiver].incoming[index]):
+                    raise MismatchError(
+                        f"ranks disagree on the splits of an all_to_all.\n  rank {sender} sends "
+                        f"{sent} elements to rank {receiver}, which expects {expected}.\n"
+                        "Each rank's out_splits must hold what the others' in_splits give it.",
+                        ranks={sender, receiver},
+                    )
+        return Splits()

@@ -1,0 +1,93 @@
+"""What a rank tells the others when they ask what it is doing."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+from meshcore._control.identity import Process, RankSet
+from meshcore._diagnosis.verdict import Departure, Verdict
+
+#: An operation; its number among the group's collectives, or 0 if it is between two ranks; and
+#: the ranks that it sends to and receives from in that case.
+Call = tuple[str, int, int | None, int | None]
+
+
+class Health(StrEnum):
+    SOUND = "sound"
+    TIMED_OUT = "timed out"
+    #: This rank broke the call off by itself, as on Ctrl-C.
+    INTERRUPTED = "interrupted"
+    BROKEN = "broken"
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    """One group's progress on one rank. All ranks here are global."""
+
+    label: str
+    members: RankSet
+    collectives: int = 0
+    sent: dict[int, int] = field(default_factory=dict)
+    received: dict[int, int] = field(default_factory=dict)
+    #: The backend's own count, which includes the calls that torch made directly.
+    issued: int | None = None
+    #: The call that the rank is in, or failed in.
+    call: Call | None = None
+    health: Health = Health.SOUND
+
+    def calls(self) -> int:
+        return self.collectives + sum(
+            [*self.sent.values(), *self.received.values(), self.issued or 0]
+        )
+
+
+class CallCounts(Protocol):
+    """A group, as far as diagnosis knows it."""
+
+    #: The same on all members, and never reused.
+    id: str
+
+    def status(self) -> GroupStatus: ...
+
+
+@dataclass(frozen=True)
+class AgreementStatus:
+    purpose: str
+    members: RankSet
+    #: None if all have come to the round, or a backend connects. Only the dead then hold it up.
+    absent: RankSet | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    process: Process
+    #: The last survey that this answers.
+    survey: int = -1
+    #: Set by the rank that asked, if no answer came.
+    silent: bool = False
+    groups: dict[str, GroupStatus] = field(default_factory=dict)
+    #: What it waits in, if anything: an agreement, or else the `call` of the group with this id.
+    agreement: AgreementStatus | None = None
+    waits_in: str | None = None
+    #: Whom it blames for a failure that it has not gone on from.
+    verdict: Verdict | None = None
+    departure: Departure | None = None
+    #: The innermost frame of the user's code, and whether torch's code is running below it.
+    where: str | None = None
+    in_torch: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.process.rank
+
+    @property
+    def group(self) -> GroupStatus | None:
+        return None if self.waits_in is None else self.groups[self.waits_in]
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.verdict or (self.group and self.group.health != Health.SOUND))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.silent or self.departure is not None

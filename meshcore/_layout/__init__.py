@@ -1,0 +1,1 @@
+"""Rank arithmetic in sizes and strides. It needs no torch."""

@@ -1,1 +1,0 @@
-"""What `meshcore plan` works out and draws, without torch."""

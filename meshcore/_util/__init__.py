@@ -1,0 +1,1 @@
+"""Threads, time, settings and wording, which every layer uses."""

@@ -1,0 +1,58 @@
+"""Timeouts, and the `MESHCORE_*` variables that are not about the launcher."""
+
+import os
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+from meshcore.errors import MeshError
+
+Timeout = float | timedelta
+
+_DEFAULT_TIMEOUT = timedelta(minutes=10)
+# c10d counts whole milliseconds, reads 0 as "wait for ever", and polls with a 32-bit count.
+_SHORTEST = timedelta(milliseconds=1)
+LONGEST_TIMEOUT = timedelta(days=20)
+
+
+def as_timeout(value: object, name: str = "timeout") -> timedelta:
+    """Check seconds or a timedelta. Anything past the longest wait that c10d has is cut to it."""
+    plain: Any = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's.
+    seconds = plain.total_seconds() if isinstance(plain, timedelta) else plain
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, Real)
+        or not float(seconds) >= _SHORTEST.total_seconds()
+    ):
+        raise MeshError(
+            f"{name} must be a number of seconds (0.001 or more) or a timedelta, got {value!r}."
+        )
+    return timedelta(seconds=min(float(seconds), LONGEST_TIMEOUT.total_seconds()))
+
+
+def timeout_or_default(value: Timeout | None) -> timedelta:
+    if value is not None:
+        return as_timeout(value)
+    text = os.environ.get("MESHCORE_TIMEOUT", "").strip()
+    if not text:
+        return _DEFAULT_TIMEOUT
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise MeshError(
+            f"MESHCORE_TIMEOUT must be a number of seconds, such as 600, got {text!r}."
+        ) from None
+    return as_timeout(seconds, "MESHCORE_TIMEOUT")
+
+
+def job_id_from_user() -> str | None:
+    return os.environ.get("MESHCORE_JOB_ID", "").strip() or None
+
+
+def checks_collectives() -> bool:
+    text = os.environ.get("MESHCORE_CHECK", "").strip().lower()
+    if text in ("", "0", "false", "no", "off"):
+        return False
+    if text in ("1", "true", "yes", "on"):
+        return True
+    raise MeshError(f"MESHCORE_CHECK must be 1 or 0, got {text!r}.")

@@ -1,0 +1,231 @@
+"""`WorldState`: what lies behind a `World`, for the layers that build on it."""
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+
+from meshcore._control.agreement import Agreement
+from meshcore._control.identity import RankSet, digest
+from meshcore._control.rendezvous import JoinRequest, RankAssignment
+from meshcore._control.store import StoreClient
+from meshcore._diagnosis.diagnoser import Diagnoser
+from meshcore._launch.detect import local_rank_of
+from meshcore._plugins.choice import BackendArgument, Choice
+from meshcore._torch import tables
+from meshcore._torch.compat import c10d
+from meshcore._util.deadline import Deadline
+from meshcore._util.fork import disown_in_children, inherited_error
+from meshcore._util.settings import Timeout, checks_collectives, timeout_or_default
+from meshcore._world import devices, process_exit, teardown
+from meshcore._world.group_cache import GroupCache, Request, Stale
+from meshcore._world.torch_bridge import TorchBridge, choice_for_torch
+from meshcore.backend import Options
+from meshcore.errors import ClosedError, MeshError
+
+if TYPE_CHECKING:
+    from meshcore._world.world import World
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a world comes from."""
+
+    request: JoinRequest
+    #: Finds the other ranks. None if there are none to find.
+    join: Callable[[JoinRequest, Deadline], tuple[StoreClient, RankAssignment]] | None = None
+    simulated: bool = False
+
+
+class WorldState:
+    #: The world of meshes that are given none.
+    default: ClassVar["WorldState | None"] = None
+
+    def __init__(
+        self,
+        world: "World",
+        origin: Origin,
+        device: object,
+        timeout: Timeout | None,
+        backend: BackendArgument = None,
+    ) -> None:
+        self.world, self.origin, self.size = world, origin, origin.request.size
+        self.assignment = RankAssignment(origin.request.rank)
+        self.wanted_device = devices.as_device(device) or torch.device(devices.automatic_type())
+        #: This rank's device of each type that it has used.
+        self.devices = {"cpu": devices.CPU}
+        self.choice = Choice(None, Options(timeout=timeout_or_default(timeout))).overridden(backend)
+        self.diagnoser: Diagnoser = Diagnoser(self.rank, lambda: self.groups.all())
+        checked = checks_collectives() and not origin.simulated
+        self.groups = GroupCache(self.diagnoser, simulated=origin.simulated, checked=checked)
+        self.bridge: TorchBridge | None = None
+        #: What any further use raises.
+        self.refusal: ClosedError | None = None
+        self.on_close: list[Callable[[], object]] = []
+        self._agreements_held: Counter[str] = Counter()
+        self._padding = 0
+        self._joined = origin.simulated
+        self._inherited = False
+
+    @property
+    def rank(self) -> int:
+        return self.assignment.rank
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices.get(self.wanted_device.type, self.wanted_device)
+
+    def require_open(self) -> None:
+        if self.refusal is not None:
+            raise copy.copy(self.refusal)
+
+    def join(self) -> None:
+        self.require_open()
+        if self._joined:
+            return
+        kind = self.wanted_device.type
+        if self.origin.join is not None:
+            same = {"device type": kind, "MESHCORE_CHECK": str(int(self.groups.checked))}
+            deadline = Deadline(self.choice.timeout.total_seconds())
+            client, self.assignment = self.origin.join(
+                replace(self.origin.request, same=same), deadline
+            )
+            self.groups.one_host = self.assignment.one_host
+            self.diagnoser.connect(client, self.rank)
+            process_exit.note_exit_codes()
+        self._joined = True
+        self._belong_to_process()
+        if kind != "cpu":
+            try:
+                with self.collective(range(self.size), "choosing devices", self.choice.timeout, {}):
+                    self.device_for(kind)
+            except BaseException as error:
+                self.close(error)
+                raise
+
+    def device_for(self, device_type: str) -> torch.device:
+        """This rank's device of a type, which is chosen and bound on first use."""
+        if self.origin.simulated:
+            return torch.device(device_type)
+        if device_type not in self.devices:
+            own_type = self.wanted_device.type == device_type
+            wanted = self.wanted_device if own_type else torch.device(device_type)
+            if (local_rank := local_rank_of(self.origin.request.rank, self.size)) is None:
+                local_rank = self.assignment.index_on_host
+            self.devices[device_type] = devices.choose_and_bind(wanted, self.rank, local_rank)
+        return self.devices[device_type]
+
+    def agreement(
+        self, members: Sequence[int], purpose: str, timeout: timedelta
+    ) -> contextlib.AbstractContextManager[Agreement]:
+        """The same members come to the same agreements, so their own count of them names each."""
+        self.join()
+        party = digest(RankSet.of(members))
+        self._agreements_held[party] += 1
+        key = f"agreement/{party}/{self._agreements_held[party]}"
+        return self.diagnoser.agreement(key, members, purpose, timeout)
+
+    @contextlib.contextmanager
+    def collective(
+        self,
+        members: Sequence[int],
+        purpose: str,
+        timeout: timedelta,
+        same: dict[str, str],
+        *,
+        only_finds: bool = False,
+    ) -> Iterator[Agreement]:
+        """Agree on `same`, clear away failed groups, do the body, and succeed or fail together.
+
+        `only_finds` says that the body will find all its groups open. If every member's will,
+        nothing can fail, and the last round is saved.
+        """
+        bridge, groups = self.bridge, self.groups
+        with self.agreement(members, purpose, timeout) as agreement:
+            offer = groups.stale(members, opens=not only_finds)
+            stale = agreement.round("plan", offer, Stale.union, same={"call": purpose, **same})
+            ended = groups.retire(stale)
+            old = bridge.default if bridge and bridge.default in ended else None
+            teardown.discard(groups.remove(group for group in ended if group is not old))
+            new = groups.open(agreement, "default", bridge.request) if bridge and old else None
+            yield agreement
+            if not (stale.opens or stale.failed or stale.unshared):
+                return
+            rows = self._padding + sum(g.key is not None and g is not old for g in groups.all())
+            most = agreement.conclude(rows, lambda proposals: max(p.offer for p in proposals))
+        if len(members) == self.size:
+            self._padding += most - rows
+        if bridge and old and new:
+            bridge.set_default(new)
+            teardown.discard(groups.remove([old]))
+        if bridge:
+            bridge.enter(groups.all(), self._padding)
+
+    def install(self) -> None:
+        self.require_open()
+        if self.bridge is not None:
+            return
+        c10d()
+        if tables.default_group() is not None:
+            raise MeshError(
+                "torch already has a default process group. End it first, with "
+                "meshcore.shutdown(), its world's close(), or dist.destroy_process_group()."
+            )
+        kind, purpose = self.wanted_device.type, "making torch's default group"
+        same = self.groups.claims(self.choice, kind, "the meshes")
+        with self.installing(self.choice, kind, purpose, self.choice.timeout, same):
+            self.groups.candidates(self.choice, kind)
+
+    @contextlib.contextmanager
+    def installing(
+        self,
+        wanted: Choice,
+        device_type: str,
+        purpose: str,
+        timeout: timedelta,
+        same: dict[str, str],
+    ) -> Iterator[Agreement]:
+        """A `collective` of the whole world that also makes torch's default group."""
+        choice = choice_for_torch(wanted, device_type)
+        same = same | self.groups.claims(choice, device_type, "the world")
+        with self.collective(range(self.size), purpose, timeout, same) as agreement:
+            yield agreement
+            request = self.request_for_all(choice, self.device_for(device_type))
+            group = self.groups.open(agreement, "world", request)
+        self.stand_behind_torch(TorchBridge(self.world.close, request, group))
+
+    def request_for_all(self, choice: Choice, device: torch.device) -> Request:
+        members = tuple(range(self.size))
+        return Request(members, device, choice, "the world", "default_pg", prefer_native=True)
+
+    def stand_behind_torch(self, bridge: TorchBridge) -> None:
+        self.bridge, WorldState.default = bridge, self
+        bridge.enter(self.groups.all(), self._padding)
+        self._belong_to_process()
+
+    def _belong_to_process(self) -> None:
+        process_exit.open_worlds[self] = self.close
+        disown_in_children(self)
+
+    def disown(self) -> None:
+        self.refusal, self._inherited = inherited_error("This world"), True
+
+    def close(self, crash: BaseException | None, *, abort: bool = False) -> None:
+        if WorldState.default is self:
+            WorldState.default = None
+            if self._inherited and self.bridge:
+                self.bridge.end(
+                    abort=True
+                )  # It frees torch's tables for a world of the child's own.
+        process_exit.open_worlds.pop(self, None)
+        if self.refusal is None:
+            self.refusal = ClosedError(
+                "This world is closed, and so are its meshes. Make a new mesh to start again."
+            )
+            crash = None if isinstance(crash, SystemExit) and not crash.code else crash
+            teardown.close_world(self, crash, abort=abort)

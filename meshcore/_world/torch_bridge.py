@@ -1,0 +1,101 @@
+"""`TorchBridge`: a world's place in torch's process-wide state."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from meshcore._comm.group import Group
+from meshcore._plugins import catalog
+from meshcore._plugins.choice import Choice
+from meshcore._torch import tables, torch_mesh
+from meshcore._world.group_cache import Request
+from meshcore._world.torch_backends import name_in_torch
+from meshcore.backend import NativeBackend, Options
+
+
+def choice_for_torch(wanted: Choice, device_type: str) -> Choice:
+    """The user's backend is torch's default too, unless it is a transport and need not be."""
+    natives = [b for b in catalog.usable_backends(device_type) if isinstance(b, NativeBackend)]
+    automatic = any(device_type in catalog.automatic_types(backend) for backend in natives)
+    if automatic and wanted.name not in (None, *(backend.name for backend in natives)):
+        return Choice(None, Options(timeout=wanted.timeout))
+    return wanted
+
+
+class TorchBridge:
+    """torch's default group is `default`, as `request` gave it, or else one that the user made."""
+
+    def __init__(
+        self, on_destroy: Callable[[], None], request: Any = None, default: Group | None = None
+    ) -> None:
+        self.request: Request = request
+        self.default: Group | None = None
+        self._on_destroy = on_destroy
+        self._padding = 0
+        self._entered: dict[Group, weakref.finalize[[], Any]] = {}
+        self._default_watch: weakref.finalize[[], Any] | None = None
+        self.set_default(default)
+
+    def set_default(self, group: Group | None) -> None:
+        if self._default_watch is not None:
+            self._default_watch.detach()
+        if group is not None:
+            self._enter(group)
+            self._entered[group].detach()
+            tables.set_default_group(group.process_group())
+        self.default = group
+        self._default_watch = tables.on_destroy(tables.default_group(), self._torch_destroyed_all)
+
+    def enter(self, groups: Iterable[Group], padding: int) -> None:
+        """Enter new groups, and `padding` rows that even out the tables' lengths across ranks."""
+        for group in groups:
+            self._enter(group)
+        tables.pad_names(padding - self._padding)
+        self._padding = padding
+
+    def end(self, *, abort: bool) -> list[Any]:
+        """Take the world out of torch's tables, and with our own default group, empty them.
+
+        Returns the groups that torch or the user made, if they remain to be aborted.
+        """
+        others: list[Any] = []
+        if self._default_watch and self._default_watch.detach():
+            if self.default is None:
+                for group in list(self._entered):
+                    self._remove(group)
+                tables.unpad_names()
+            elif abort:
+                ours = [group.process_group() for group in self._forget_all()]
+                others = [group for group in tables.drop_default_group() if group not in ours]
+            else:
+                tables.clear_default_group()
+                for group in self._forget_all():
+                    group.mark_stopped()
+        torch_mesh.clear_dtensor_caches()
+        return others
+
+    def _enter(self, group: Group) -> None:
+        if group in self._entered or group.key is None or group.stopped:
+            return
+        process_group, name = group.process_group(), name_in_torch(group.backend)
+        store = group.connection.spec.store
+        tables.enter(process_group, name, group.backend.device_types, group.ranks, store)
+        self._entered[group] = tables.on_destroy(process_group, group.mark_stopped)
+        group.on_close.append(partial(self._remove, group))
+
+    def _remove(self, group: Group) -> None:
+        if watch := self._entered.pop(group, None):
+            watch.detach()
+            tables.remove(group.process_group())
+
+    def _forget_all(self) -> list[Group]:
+        entered, self._entered = self._entered, {}
+        for watch in entered.values():
+            watch.detach()
+        return list(entered)
+
+    def _torch_destroyed_all(self) -> None:
+        for group in self._forget_all():
+            group.mark_stopped()
+        self._on_destroy()
