@@ -15,7 +15,7 @@ demo: $(DEMO_VENV)/ready
 		--nproc-per-node 4 examples/train.py $(if $(TEXT),--text "$$TEXT")
 
 test: $(VENV)/ready
-	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu and not sanitized"
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu and not sanitized and not releases"
 
 test-bridge: $(VENV)/ready
 	CUDA_VISIBLE_DEVICES= $(PYTEST) -m bridge
@@ -25,6 +25,7 @@ test-gpu: $(VENV)/ready
 
 test-install: $(VENV)/ready
 	.ci/try-installs $(VENV)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m releases
 
 check-mpi: $(VENV)/ready
 	MESHCORE_MPIEXEC=mpiexec.openmpi MPI4PY_LIBMPI=libmpi.so.40 $(BIN)/meshcore check mpi

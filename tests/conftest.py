@@ -1,4 +1,6 @@
+import multiprocessing.forkserver
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,10 +19,29 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _fork_server():
+    """The first to start the server decides what it preloads."""
+    multiprocessing.forkserver.set_forkserver_preload(["support.preload"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        multiprocessing.forkserver.ensure_running()
+
+
 @pytest.fixture(autouse=True)
 def _outside_any_job(monkeypatch, request):
     """Tests see no launcher and no settings but their own, and leave no default world."""
-    prefixes = ("MESHCORE_", "SLURM_", "OMPI_COMM", "PMI", "PALS_", "TORCHELASTIC_", "MASTER_")
+    prefixes = (
+        "MESHCORE_",
+        "SLURM_",
+        "OMPI_COMM",
+        "PMI",
+        "PALS_",
+        "TORCHELASTIC_",
+        "MASTER_",
+        "MV2_",
+        "JSM_",
+    )
     for name in os.environ:
         if name.startswith(prefixes) or name in ("RANK", "WORLD_SIZE", "GLOO_SOCKET_IFNAME"):
             monkeypatch.delenv(name)

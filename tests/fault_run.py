@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import random
 import signal
@@ -22,7 +23,24 @@ SIZE, TIMEOUT, MOMENTS = 4, 3, 8
 FAULTS = ("kill", "kill in mid-call", "freeze", "stall", "crash", "other mesh", "other call")
 
 
-def job(rank, fault, culprit, moment, delay):
+def recover(rank, stalls):
+    """Each of `stalls` in turn is late for a step. All catch the error, and make a new mesh."""
+    for late in stalls:
+        mesh = meshcore.init_device_mesh("cpu", (2, 2), timeout=20)
+        mesh.set_timeout(TIMEOUT)
+        time.sleep(2 * TIMEOUT * (rank == late))
+        try:
+            for dim in (1, 0):
+                mesh.comm(dim).all_reduce(torch.ones(1))
+        except meshcore.CommError as error:
+            assert error.ranks == (late,), f"while recovering, {error!r}"  # noqa: PT017
+        else:
+            raise AssertionError("a step succeeded without one of the ranks")
+    if stalls:
+        meshcore.init_device_mesh("cpu", (2, 2), timeout=20)
+
+
+def job(rank, fault, culprit, moment, delay, stalls):
     """Moments 0 and 1 come before the two meshes, and the rest before a step each."""
 
     def strike(now):
@@ -40,6 +58,7 @@ def job(rank, fault, culprit, moment, delay):
         return fault.startswith("other")
 
     meshcore.init(timeout=20)
+    recover(rank, stalls)
     for now in (0, 1):
         shape = (4, 1) if strike(now) else (2, 2)
         mesh = meshcore.init_device_mesh("cpu", shape, timeout=TIMEOUT + now / 10)
@@ -53,24 +72,25 @@ def job(rank, fault, culprit, moment, delay):
         mesh.comm().sendrecv(t, t, (rank + 1) % SIZE, (rank - 1) % SIZE)
 
 
-def trial(seed):
+def trial(seed, recovers):
     draw = random.Random(seed)
     fault, culprit = draw.choice(FAULTS), draw.randrange(SIZE)
     moment = draw.choice(
         {"other mesh": range(2), "other call": range(2, MOMENTS)}.get(fault, range(MOMENTS))
     )
     delay = draw.uniform(0, 0.05)
+    stalls = [draw.randrange(SIZE) for _ in range(draw.randint(1, 2) * recovers)]
     disagrees = fault.startswith("other")
     try:
         found = outcomes(
             SIZE,
-            lambda rank: job(rank, fault, culprit, moment, delay),
+            lambda rank: job(rank, fault, culprit, moment, delay, stalls),
             env=lambda rank: {
                 "MESHCORE_CHECK": int(fault == "other call"),
                 "MESHCORE_SHM": seed % 2,
             },
             unawaited=[] if disagrees else [culprit],
-            deadline=45,
+            deadline=60,
         )
         kind = meshcore.MismatchError if disagrees else meshcore.CommError
         for rank, outcome in enumerate(found):
@@ -78,26 +98,31 @@ def trial(seed):
                 right = isinstance(outcome.error, kind) and outcome.error.ranks == (culprit,)
                 assert right, f"rank {rank} got {outcome.error!r}"
     except AssertionError as error:
-        print(f"seed {seed}, {fault} of rank {culprit} at {moment}: {error}", file=sys.stderr)
-        return fault, False
-    return fault, True
+        what = f"{fault} of rank {culprit} at {moment}, after the stalls {stalls}"
+        print(f"seed {seed}, {what}: {error}", file=sys.stderr)
+        return fault, recovers, False
+    return fault, recovers, True
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--trials", type=int, default=120)
+    parser.add_argument("--after-recovery", type=int, default=60, help="further trials")
     parser.add_argument("--at-once", type=int, default=3)
     options = parser.parse_args()
-    seeds = range(options.first_seed, options.first_seed + options.trials)
+    seeds = range(options.first_seed, options.first_seed + options.trials + options.after_recovery)
+    recovers = [False] * options.trials + [True] * options.after_recovery
     with ThreadPoolExecutor(options.at_once) as pool, contextlib.redirect_stdout(io.StringIO()):
-        results = Counter(pool.map(trial, seeds))
-    for fault in FAULTS:
-        print(f"{fault:18} {results[fault, True]:3} right {results[fault, False]:3} wrong")
+        results = Counter(pool.map(trial, seeds, recovers))
+    for again, fault in itertools.product((False, True), FAULTS):
+        name = fault + ", after recovering" * again
+        right, wrong = results[fault, again, True], results[fault, again, False]
+        print(f"{name:36} {right:3} right {wrong:3} wrong")
     servers = psutil.Process().children()  # The fork server and its resource tracker.
     left = [child for server in servers for child in server.children(recursive=True)]
     print(f"processes left: {len(left)}")
-    return bool(left) or any(not right for _, right in results)
+    return bool(left) or any(not right for *_, right in results)
 
 
 if __name__ == "__main__":

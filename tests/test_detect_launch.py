@@ -10,6 +10,10 @@ def env(text="", **more):
     return {**dict(pair.split("=", 1) for pair in text.split()), **more}
 
 
+def renamed(variables, prefix):
+    return {name.replace("OMPI_COMM_WORLD", prefix): value for name, value in variables.items()}
+
+
 TORCHRUN = env(
     "RANK=9 WORLD_SIZE=16 LOCAL_RANK=1 LOCAL_WORLD_SIZE=8 MASTER_ADDR=node-a MASTER_PORT=29600 "
     "TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True"
@@ -55,6 +59,12 @@ BY_HAND = env("RANK=1 WORLD_SIZE=2 MASTER_ADDR=node-a MASTER_PORT=29500")
             ("env", 1, 2, None, "a"),
         ),
         (BY_HAND | env("MASTER_ADDR=[::1]"), ("env", 1, 2, None, "::1")),
+        (BY_HAND | env("LOCAL_RANK=-1"), ("env", 1, 2, None, "node-a")),
+        (env("RANK=-1 LOCAL_RANK=-1 WORLD_SIZE=-1"), ("none", 0, 1, 0, "127.0.0.1")),
+        (renamed(OPEN_MPI, "MV2_COMM_WORLD"), ("mvapich", 1, 2, 1, "127.0.0.1")),
+        (renamed(OPEN_MPI, "JSM_NAMESPACE"), ("jsrun", 1, 2, 1, "127.0.0.1")),
+        (env("PMIX_RANK=1 WORLD_SIZE=2 MASTER_ADDR=x1"), ("pmix", 1, 2, None, "x1")),
+        (SRUN | env("PMIX_RANK=5"), ("slurm", 5, 8, 1, "gpu07")),
     ],
 )
 def test_place_in_the_job(variables, expected):
@@ -154,3 +164,9 @@ def test_a_plugin_adds_a_launcher(rank):
     found = detect_launch(SRUN | env("FLUX_TASK_RANK=3"))
     assert (found.launcher, found.rank, found.master_addr) == ("flux", 3, "f0")
     assert detect_launch(SRUN).launcher == "slurm"
+
+
+@pytest.mark.parametrize("name", ["PMIX_RANK", "JSM_NAMESPACE_RANK", "MV2_COMM_WORLD_RANK"])
+def test_a_rank_with_no_size_is_not_a_world_of_one(name):
+    with pytest.raises(LaunchError, match=r"_SIZE.* on every rank"):
+        detect_launch({name: "1"})

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshcore import Layout, MeshError, strides
+from meshcore import Layout, MeshError
+from meshcore._layout import strides
 from meshcore._launch import hostlist
 
 

@@ -7,14 +7,14 @@ import pytest
 
 from meshcore.testing import check_backend
 from meshcore.testing._operations import OPERATIONS
-from support.programs import MPICH, OPEN_MPI, execute, mpi4py_environment, need
+from support.programs import MPICH, OPEN_MPI, ROOT, execute, mpi4py_environment, need
 
 
 @pytest.fixture
 def under(tmp_path):
     def launch(mpiexec, ranks, source, library=None, **how):
         need(mpiexec[0])
-        env = mpi4py_environment(library or mpiexec[0], tmp_path)
+        env = mpi4py_environment(library or mpiexec[0], tmp_path) | {"PYTHONPATH": ROOT / "tests"}
         return execute([*mpiexec, "-n", ranks, sys.executable, "-c", source], env=env, **how)
 
     return launch
@@ -53,6 +53,7 @@ def test_every_form_of_every_operation(under):
     source = """
 import torch, meshcore, meshcore_mpi
 from meshcore.testing import _operations as kit
+from support.values import check_min_and_max
 meshcore_mpi.MpiBackend().start()
 from meshcore_mpi import _gate, _memory
 _memory.PIECE, _gate.BLOCKING_FROM = 2048, 64
@@ -74,6 +75,7 @@ for length in (5, 6, 15, 16, 170, 171, 512, 513, 1027):
     assert t.equal(tensor(2))
     comm.all_reduce(t)
     assert t.equal(3 * tensor(2))
+check_min_and_max(comm)
 from mpi4py import MPI
 assert len(set(MPI.COMM_WORLD.allgather(comm._group.collectives))) == 1
 """
@@ -143,9 +145,12 @@ def test_calls_that_each_keep_their_timeout_may_go_on_for_longer(under):
 import threading, time
 from mpi4py import MPI
 from meshcore_mpi._gate import Gate
+assert threading.active_count() == 1, "importing started a thread"
 gate = Gate(MPI.COMM_WORLD, threading.Event())
 for _ in range(40):
     gate.run(time.sleep, [0.1], 2)
+gate.close()
+assert threading.active_count() == 1
 print("no abort")
 """
     assert "no abort" in under(MPICH, 1, source)
@@ -171,6 +176,15 @@ assert mesh.get_rank() == 0, "the data ran out"
 time.sleep(600)
 """
     assert "the data ran out" in under(MPICH, 2, source, code=1, deadline=90)
+
+
+def test_a_failing_exit_ends_the_job_with_its_code(under):
+    source = """
+import sys, time, meshcore
+mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
+time.sleep(600) if mesh.get_rank() else sys.exit(2)
+"""
+    under(OPEN_MPI, 2, source, code=2, deadline=90)
 
 
 def test_a_library_that_is_not_the_launchers(under):

@@ -103,3 +103,19 @@ def test_the_readmes_picture_is_current(plan, tmp_path):
     assert f"meshcore plan {line}" in (ROOT / "README.md").read_text()
     plan(line, tmp_path / "plan.svg")
     assert (tmp_path / "plan.svg").read_text() == (ROOT / "docs" / "plan.svg").read_text()
+
+
+def test_a_huge_group_is_listed_in_little_memory(tmp_path):
+    """An eighth of the largest world, in an eighth of 2 GB."""
+    python(
+        """
+import resource, sys
+from meshcore.cli import main
+resource.setrlimit(resource.RLIMIT_AS, (250_000_000, 250_000_000))
+with open("plan.json", "w") as sys.stdout:
+    main("plan dp=2097152 --rank 3 --json".split())
+sys.stdout = sys.__stdout__
+""",
+        cwd=tmp_path,
+    )
+    assert json.loads((tmp_path / "plan.json").read_text())["rank"]["groups"]["dp"][-1] == 2**21 - 1

@@ -1,6 +1,7 @@
 """Shared memory that is missing, small or another user's, and members that differ or die."""
 
 import os
+import resource
 import signal
 import sys
 import threading
@@ -99,6 +100,26 @@ def test_too_little_shared_memory(hosts):
     found = outcomes(4, main, env=dealt(hosts, "aaaa"))
     assert [outcome.error for outcome in found] == [None] * 4
     assert "'shm' is not used for mesh_dim_0: it needs" in found[0].log
+
+
+def test_other_causes_get_their_own_cures(hosts):
+    def main(rank):
+        meshcore.init()
+        with pytest.raises(BackendUnavailableError, match=r"Read-only file system\). Mount a"):
+            init_device_mesh("cpu", (2,), backend="shm")
+
+    def without_descriptors(rank):
+        init_device_mesh("cpu", (2,))
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for short in (0, 1):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]) if rank == short else limits)
+            with pytest.raises(BackendUnavailableError, match="limit on open files, with ulimit"):
+                init_device_mesh("cpu", (2,), backend=("shm", meshcore.Options(share=False)))
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    hosts[0].shell("mount -t tmpfs -o ro tmpfs /dev/shm")
+    run(2, main, env=dealt(hosts, "aa"))
+    run(2, without_descriptors)
 
 
 def test_a_square_fits_dockers_default_and_a_kill_leaves_nothing(hosts):

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -298,7 +299,7 @@ for _name in ("set", "get", "add", "check", "wait", "append", "compare_set", "mu
 def _most_store_calls(size):
     stop_name_lookups()
     server = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
-    counters, ready = [Counter() for _ in range(size)], threading.Barrier(size)
+    counters, ready = [Counter() for _ in range(size)], threading.Barrier(size, timeout=60)
 
     def main(rank):
         store = CountingStore(server.clone(), counters[rank])
@@ -311,11 +312,8 @@ def _most_store_calls(size):
             counters[rank] = counters[rank].copy()
             ready.wait()
 
-    threads = [threading.Thread(target=main, args=(rank,)) for rank in range(size)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor(size) as pool:
+        list(pool.map(main, range(size)))
     assert all(counter.total() >= 10 for counter in counters)
     return max(counter.total() for counter in counters)
 

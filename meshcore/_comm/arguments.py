@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from math import prod
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -30,27 +31,29 @@ def check_tensor(t: object, name: str, devices: Collection[torch.device] | None)
             f"{listed(sorted(map(str, devices)))}. Move it there"
             + (", or use get_cpu_group()." if t.is_cpu else ".")
         )
-    if devices is not None and t.numel() and not _has_memory(t):
+    if devices is not None and (count := t.numel()) and not _has_memory(t, count):
         raise MeshError(
             f"{name} holds no values: it is fake, or its storage was freed. "
             "For a dry run, use World.simulated."
         )
 
 
-def _has_memory(t: Tensor) -> bool:
+def _has_memory(t: Tensor, span: int) -> bool:
     """FSDP frees a tensor by resizing its storage, which leaves its views' shapes as they were."""
-    if not holds_values(t) or wraps_another(t):
+    if type(t) is not Tensor and (not holds_values(t) or wraps_another(t)):
         return holds_values(t)
-    span = t.numel()
     if not t.is_contiguous():
-        span = 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True))
+        steps = t.stride()
+        span = 1 + sum(map(mul, t.shape, steps)) - sum(steps)
     fits = t.untyped_storage().nbytes() >= (t.storage_offset() + span) * t.itemsize
     return fits and bool(t.data_ptr())
 
 
 def check_writable(t: Tensor, name: str) -> None:
-    if not t.is_contiguous() and any(
-        stride == 0 and size > 1 for size, stride in zip(t.shape, t.stride(), strict=True)
+    if (
+        not t.is_contiguous()
+        and 0 in t.stride()
+        and any(stride == 0 and size > 1 for size, stride in zip(t.shape, t.stride(), strict=True))
     ):
         raise MeshError(
             f"{name} is written to, but it is expanded: its elements share memory. Pass a clone()."
@@ -60,7 +63,7 @@ def check_writable(t: Tensor, name: str) -> None:
 def check_alike(out: Tensor, t: Tensor) -> None:
     if out.dtype is not t.dtype:
         raise MeshError(f"out and t must have one dtype, got {out.dtype} and {t.dtype}.")
-    if out.device != t.device:
+    if not (out.is_cpu and t.is_cpu) and out.device != t.device:
         raise MeshError(f"out and t must be on one device, got {out.device} and {t.device}.")
 
 

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 #: "sum", "avg", "prod", "min", "max", "band", "bor", "bxor", or torch's `ReduceOp`.
 ReduceOp = Any
 
+_BARRIER = Staging()
+_BARRIER.step = ("barrier",)
+
 
 class Communicator:
     """The collectives of one group. Get it from `DeviceMesh.comm`, and use it from one thread.
@@ -37,7 +40,7 @@ class Communicator:
         self._lower = Lowering(group.connection)
         self._rank = group.connection.spec.rank
         self._ranks = group.ranks
-        self._fast_all_reduce = group.fast_path.all_reduce
+        self._fast = group.fast_path
 
     @property
     def rank(self) -> int:
@@ -72,13 +75,17 @@ class Communicator:
 
     def barrier(self, *, async_op: bool = False) -> Work | None:
         """Wait until every member has called it."""
-        staging = Staging()
-        staging.step = ("barrier",)
-        return self._collective("barrier", staging, async_op)
+        return self._collective("barrier", _BARRIER, async_op)
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         """Reduce `t` in place. Every member gets the same bits."""
-        if not async_op and self._fast_all_reduce(t, op):
+        fast = self._fast
+        if (
+            not async_op
+            and type(op) is str
+            and op in fast.reductions
+            and fast.run(t, fast.reductions[op], 0, 0)
+        ):
             return None
         self._check(t, "t", written=True)
         (name, factor), staging = as_reduction(op, t.dtype), Staging()
@@ -101,7 +108,7 @@ class Communicator:
 
     def broadcast(self, t: Tensor, src: int, *, async_op: bool = False) -> Work | None:
         """Copy `t` from `src` into every other member's `t`."""
-        if not async_op and self._group.fast_path.broadcast(t, src):
+        if not async_op and self._fast.broadcast(t, src):
             return None
         src = arguments.as_member(src, "src", self._ranks)
         self._check(t, "t", written=src != self._rank)
@@ -113,7 +120,7 @@ class Communicator:
 
     def all_gather(self, out: Tensor, t: Tensor, *, async_op: bool = False) -> Work | None:
         """Put every member's `t` into `out`: stacked, or concatenated along dimension 0."""
-        if not async_op and self._group.fast_path.all_gather(out, t):
+        if not async_op and self._fast.all_gather(out, t):
             return None
         self._check_pair(out, t)
         arguments.check_whole(out, "out", t, "t", len(self._ranks))
@@ -273,7 +280,7 @@ class Communicator:
             same = {"operation": operation, "shape": shape, "dtype": dtype, "op": op, "root": root}
             group.compare({key: str(v) for key, v in same.items() if v is not None}, Splits())
         if not staging.step and group.connection.compares_calls:
-            staging.step = ("barrier",)
+            staging = _BARRIER
         started = group.start(operation, staging, async_op, None, None)
         return Work(group, started) if async_op else None
 
@@ -283,8 +290,9 @@ class Communicator:
             arguments.check_writable(t, name)
 
     def _check_pair(self, out: Any, t: Any) -> Tensor:
-        self._check(out, "out", written=True)
-        self._check(t, "t", written=False)
+        arguments.check_tensor(out, "out", devices := self._group.connection.devices)
+        arguments.check_writable(out, "out")
+        arguments.check_tensor(t, "t", devices)
         arguments.check_alike(out, t)
         return out  # type: ignore[no-any-return]
 

@@ -134,7 +134,8 @@ class Group:
         self, operation: str, staging: Staging, async_op: bool, dst: int | None, src: int | None
     ) -> tuple[Call, Any]:
         """Count a call and start it. It is a collective, unless it has a `dst` or a `src`."""
-        self.require_sound()
+        if self.refusal or self.connection.failure:
+            self.require_sound()
         if collective := dst is None and src is None:
             self.collectives += 1
         if dst is not None:
@@ -203,7 +204,8 @@ class Group:
             self.health, self.refusal = health, error
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.require_sound()
+        if self.refusal is not None:
+            raise copy.copy(self.refusal)
         self.connection.set_timeout(timeout)
 
     def shutdown(self) -> None:

@@ -1,6 +1,5 @@
 """Turns users' tensors into the flat, contiguous ones that backends get."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +9,6 @@ from torch import Tensor
 from meshcore._torch.compat import holds_values, wraps_another
 
 Step = tuple[Any, ...]
-
-
-def _is_dense(t: Tensor) -> bool:
-    return t.is_contiguous() and not (t.is_conj() or t.is_neg() or wraps_another(t))
 
 
 def _flat(t: Tensor) -> Tensor:
@@ -37,7 +32,7 @@ def apart_from(out: Tensor, t: Tensor) -> Tensor:
     """The values of `t`, in memory that writing to `out` does not change."""
     if not (out.is_contiguous() and t.is_contiguous()):
         return _copy(t)
-    if not holds_values(t):
+    if type(t) is not Tensor and not holds_values(t):
         return t
     first, second = out.data_ptr(), t.data_ptr()
     return _copy(t) if first < second + t.nbytes and second < first + out.nbytes else t
@@ -64,7 +59,7 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
 
     def read(self, t: Tensor) -> Tensor:
         """A buffer with the values of `t`, which must not be written to."""
-        return self._noted(_flat(t if _is_dense(t) else _copy(t)))
+        return _flat(t if self._is_dense(t) else _copy(t))
 
     def pair(self, out: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """Buffers to write `out` and to read `t` that do not overlap."""
@@ -73,42 +68,42 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
 
     def write(self, t: Tensor) -> Tensor:
         """A buffer whose contents end up in `t`."""
-        dense = _is_dense(self._noted(t))
-        return _flat(t) if dense else self._delivered_to(t, _blank(t, [t.numel()]))
+        return _flat(t) if self._is_dense(t) else self._delivered_to(t, _blank(t, [t.numel()]))
 
     def update(self, t: Tensor, factor: Any = None) -> Tensor:
         """A buffer with the values of `t`, times `factor`, whose contents end up in `t`."""
-        if _is_dense(self._noted(t)) and factor is None:
+        if self._is_dense(t) and factor is None:
             return _flat(t)
-        return self._delivered_to(t, self.read(scaled(t, factor)))
+        return self._delivered_to(t, _flat(_copy(t) if factor is None else scaled(t, factor)))
 
     def later(self, buffer: Tensor, deliver: Callable[[Tensor], object]) -> Tensor:
         self.append((buffer, deliver))
         return buffer
 
     def run(self, issue: Callable[..., Any]) -> Any:
-        if not (self.step and self._needs_mode()):
-            return issue(*self.step) if self.step else None
-        with torch.inference_mode():
-            return issue(*self.step)
+        if self.inference and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():
+                return self.run(issue)
+        return issue(*self.step) if self.step else None
 
     def finish(self) -> None:
         """Deliver. Later buffers stand in for earlier ones, so they go first."""
-        with torch.inference_mode() if self._needs_mode() else contextlib.nullcontext():
-            while self:
-                buffer, deliver = self.pop()
-                deliver(buffer)
-                if buffer.is_cuda or buffer.is_xpu:
-                    # The caller may wait on another stream than the one that allocated the buffer.
-                    buffer.record_stream(torch.accelerator.current_stream(buffer.device))
+        if self.inference and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():
+                return self.finish()
+        while self:
+            buffer, deliver = self.pop()
+            deliver(buffer)
+            if buffer.is_cuda or buffer.is_xpu:
+                # The caller may wait on another stream than the one that allocated the buffer.
+                buffer.record_stream(torch.accelerator.current_stream(buffer.device))
+        return None
 
-    def _noted(self, t: Tensor) -> Tensor:
+    def _is_dense(self, t: Tensor) -> bool:
         if t.is_inference() or torch.is_inference_mode_enabled():
             self.inference = True
-        return t
-
-    def _needs_mode(self) -> bool:
-        return self.inference and not torch.is_inference_mode_enabled()
+        wraps = type(t) is not Tensor and wraps_another(t)
+        return t.is_contiguous() and not (t.is_conj() or t.is_neg() or wraps)
 
     def _delivered_to(self, t: Tensor, buffer: Tensor) -> Tensor:
         return self.later(buffer, lambda done: t.detach().copy_(done.view(t.shape)))

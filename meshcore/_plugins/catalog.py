@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from meshcore._plugins.registry import CORE_DISTRIBUTION, Offer, registry
+from meshcore._util.signals import reraise_from_signal_handler
 from meshcore._util.wording import name_error, quoted
 from meshcore.backend import Backend
 from meshcore.errors import BackendUnavailableError, MeshError
@@ -27,6 +28,7 @@ def _reason(offer: Offer) -> str | None:
     try:
         return offer.backend.unavailable_reason() or None
     except Exception as error:
+        reraise_from_signal_handler(error)
         return f"its availability check failed ({name_error(error)})"
 
 

@@ -12,6 +12,7 @@ import importlib_metadata
 import pluggy
 
 from meshcore._plugins import hooks
+from meshcore._util.signals import reraise_from_signal_handler
 from meshcore._util.wording import name_error
 from meshcore.backend import CONTRACT_VERSION, Backend, Options
 from meshcore.errors import MeshError
@@ -53,6 +54,7 @@ class Registry:
         try:
             self.add(load(), distribution)
         except (Exception, SystemExit) as error:
+            reraise_from_signal_handler(error)
             flaw = f"its plugin failed to load ({name_error(error)}). Reinstall {distribution}"
             self.offers.append(Offer(name.lower(), distribution, flaw=flaw))
 
@@ -130,7 +132,11 @@ def registry() -> Registry:
     with _lock:
         if _registry is None:
             _registry = Registry()  # Set first: a plugin may call back while it is imported.
-            _registry.discover()
+            try:
+                _registry.discover()
+            except BaseException:
+                _registry = None  # Cut short, as by a signal. The next call starts again.
+                raise
         return _registry
 
 

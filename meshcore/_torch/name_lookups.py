@@ -4,7 +4,6 @@ Each connection looks up its server's name, only to log it, and stalls for as lo
 After one failed lookup, torch makes no more in the process. So we make one fail, at once.
 """
 
-import contextlib
 import ctypes
 import functools
 import socket
@@ -22,7 +21,7 @@ def stop_name_lookups() -> None:
     threads = ThreadPool("dial")  # Its thread can look up no name afterwards, and so is not reused.
     failing = threads.submit(_fail_one_lookup)
     # These names exist only with glibc and in torch's usual builds. Elsewhere, lookups go on.
-    with contextlib.suppress(AttributeError, OSError, ValueError):
+    if not isinstance(failing.exception(), AttributeError | OSError | ValueError):
         failing.result()
     threads.close()
 

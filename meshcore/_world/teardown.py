@@ -9,6 +9,7 @@ from meshcore._comm.group import Group
 from meshcore._control.server import HostedStore
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._diagnosis.verdict import Departure
+from meshcore._torch.torch_mesh import clear_dtensor_caches
 from meshcore._util.deadline import Deadline
 from meshcore._util.threads import ThreadPool, finishes
 from meshcore._util.wording import name_error, name_ranks
@@ -44,6 +45,8 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
         for step in state.on_close:
             rest.callback(step)
         rest.callback(_close, groups)
+        if bridge is not None:
+            rest.callback(clear_dtensor_caches)  # On this thread, which has a cache of its own.
         if client and diagnoser.responder:
             rest.callback(client.close)
         orderly = False

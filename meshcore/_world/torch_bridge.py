@@ -8,7 +8,7 @@ from typing import Any
 from meshcore._comm.group import Group
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
-from meshcore._torch import tables, torch_mesh
+from meshcore._torch import tables
 from meshcore._world.group_cache import Request
 from meshcore._world.torch_backends import name_in_torch
 from meshcore.backend import NativeBackend, Options
@@ -72,7 +72,6 @@ class TorchBridge:
                 tables.clear_default_group()
                 for group in self._forget_all():
                     group.mark_stopped()
-        torch_mesh.clear_dtensor_caches()
         return others
 
     def _enter(self, group: Group) -> None:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -33,8 +34,12 @@ def _main(packed, folder):
 
         enter(int(host))
     function, outcome, began = pickle.loads(packed), Outcome(), time.monotonic()
+    on_threads = []
+    threading.excepthook = lambda raised: on_threads.append(raised.exc_value)
     try:
         outcome.value = function(index)
+        if on_threads:
+            raise on_threads[0]
     except BaseException as error:
         outcome.error = error
         raise
@@ -62,7 +67,7 @@ def outcomes(
     with tempfile.TemporaryDirectory() as name:
         folder, ended = Path(name), {}
         main = partial(_main, cloudpickle.dumps(function), folder)
-        ranks = ForkedRanks(main, environments, folder, [*PRELOADED, "pytest", "cloudpickle"])
+        ranks = ForkedRanks(main, environments, folder, ["support.preload", *PRELOADED])
         try:
             limit = time.monotonic() + deadline
             while set(range(count)) - set(unawaited) - set(ended) and time.monotonic() < limit:

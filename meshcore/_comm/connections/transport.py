@@ -84,11 +84,13 @@ class TransportConnection(Connection):
             getattr(derived, operation)(*arguments)
 
     def start(self, call: Call, staging: Staging, async_op: bool) -> Future[None] | None:
-        queue = self._queue_of(call)
+        queue = self._collectives if call[1] else self._queue_of(call)
         if async_op or queue.unfinished:
             self._drain_stream()
             return queue.submit(lambda: self._run_queued(call, staging))
-        self._run(staging)
+        staging.run(self._issue)
+        if staging:
+            staging.finish()
         return None
 
     def direct(
@@ -120,11 +122,6 @@ class TransportConnection(Connection):
             return self._receives[src]
         return self._collectives if dst is None else self._sends[dst]
 
-    def _run(self, staging: Staging) -> None:
-        staging.run(self._issue)
-        if staging:
-            staging.finish()
-
     def _run_queued(self, call: Call, staging: Staging) -> None:
         if self.failure:
             raise self.failure[1]
@@ -133,7 +130,8 @@ class TransportConnection(Connection):
         if self.spec.device.index is not None:
             self.backend.bind_device(self.spec.device)
         try:
-            self._run(staging)
+            staging.run(self._issue)
+            staging.finish()
         except BaseException as error:
             if not self._ended:
                 self.failure = self.failure or (call, error)

@@ -33,6 +33,8 @@ class NcclOptions(Options):
             value = getattr(self, name)
             if value is None and name in _CONFIG:
                 continue
+            if hasattr(value, "item"):  # NumPy's scalars.
+                object.__setattr__(self, name, value := value.item())
             switch = kind is bool and name in _CONFIG and value in (0, 1)
             if not (switch or type(value) is kind) or (kind is int and not 0 <= value < 2**31):
                 raise MeshError(f"{name} must be {_WANTED[kind]}, got {value!r}.")

@@ -102,7 +102,7 @@ def share(spec: GroupSpec, nbytes: int) -> Segment:
         cure = _CURES.get(error.errno, "Run them as one user, in one container")
         raise NotSharedError(
             f"rank {spec.ranks[spec.rank]} cannot open the memory of rank {spec.ranks[0]} "
-            f"({error.strerror or type(error).__name__}). {cure}"
+            f"({type(error).__name__}). {cure}"
         ) from None
 
 
