@@ -5,8 +5,8 @@ VENV := .venv-$(TORCH)
 DEMO_VENV := .venv-demo-$(TORCH)
 BIN := $(VENV)/bin
 SHM_SOURCES := plugins/shm/setup.py $(wildcard plugins/shm/csrc/*)
-# Many tests wait for a timeout, so two at once keep two cores busy.
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# Many tests wait for a timeout, so it takes four at once to keep two cores busy.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist loadscope --no-loadscope-reorder
 
 .PHONY: demo test test-bridge test-gpu test-install check-mpi lint bench faults soak
 

@@ -19,13 +19,24 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_collection_modifyitems(items):
+    """Long files go first, and those that compute take turns with those that wait."""
+    first = ["launchers", "failures", "mpi", "startup", "conformance", "recovery", "process_life"]
+    order = {f"test_{name}": index for index, name in enumerate(first)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+
+
 @pytest.fixture(autouse=True, scope="session")
-def _fork_server():
-    """The first to start the server decides what it preloads."""
-    multiprocessing.forkserver.set_forkserver_preload(["support.preload"])
+def _quick_processes():
+    tests = Path(__file__).parent
+    startup = tests / "support" / "startup"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        patch.syspath_prepend(startup)
+        patch.setenv("PYTHONPATH", f"{startup}{os.pathsep}{tests}", prepend=os.pathsep)
+        # The first to start the fork server decides what it preloads.
+        multiprocessing.forkserver.set_forkserver_preload(["support.preload"])
         multiprocessing.forkserver.ensure_running()
+        yield
 
 
 @pytest.fixture(autouse=True)

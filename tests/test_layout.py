@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshcore import Layout, MeshError
-from meshcore._layout import strides
 from meshcore._launch import hostlist
+from meshcore._layout import strides
 
 
 @pytest.mark.parametrize("module", [strides, hostlist])

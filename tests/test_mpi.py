@@ -7,14 +7,14 @@ import pytest
 
 from meshcore.testing import check_backend
 from meshcore.testing._operations import OPERATIONS
-from support.programs import MPICH, OPEN_MPI, ROOT, execute, mpi4py_environment, need
+from support.programs import MPICH, OPEN_MPI, execute, mpi4py_environment, need
 
 
 @pytest.fixture
 def under(tmp_path):
     def launch(mpiexec, ranks, source, library=None, **how):
         need(mpiexec[0])
-        env = mpi4py_environment(library or mpiexec[0], tmp_path) | {"PYTHONPATH": ROOT / "tests"}
+        env = mpi4py_environment(library or mpiexec[0], tmp_path)
         return execute([*mpiexec, "-n", ranks, sys.executable, "-c", source], env=env, **how)
 
     return launch

@@ -66,7 +66,8 @@ def test_a_forked_worker_is_refused_on_a_group_that_torch_made(rank):
 
 def scripts(source):
     """Two whole interpreters, which end as Python does. Returns their exit codes and output."""
-    command, (first, second) = [sys.executable, "-c", source], plain_environments(2)
+    # With -E they do without the suite's shortcuts.
+    command, (first, second) = [sys.executable, "-E", "-c", source], plain_environments(2)
     with started(command, env=first) as zero, started(command, env=second) as one:
         outputs = [finish(process, code=None, deadline=100) for process in (zero, one)]
     return [zero.returncode, one.returncode], outputs

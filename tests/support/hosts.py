@@ -74,6 +74,8 @@ def two_hosts(folder, *, own_name="127.0.1.1", dns_stalls=False):
                 ip link set eth0 up
                 ip neighbour add 10.77.0.53 lladdr 02:00:00:00:00:53 dev eth0"""
             )
+        for host in (a, b):  # The kernel notes a link's carrier up to a second later.
+            host.shell("until ip link show eth0 | grep -q 'state UP'; do sleep 0.05; done")
         yield a, b
 
 

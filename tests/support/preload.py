@@ -3,12 +3,12 @@
 import gc
 import importlib
 
-gc.disable()
 for name in (
     *("torch._dynamo", "pytest", "cloudpickle", "hypothesis", "support.ranks", "meshcore.testing"),
     *("meshcore._mesh.mesh", "meshcore._torch.python_group", "meshcore_shm._transport"),
+    "torch._inductor.compile_fx",
 ):
     importlib.import_module(name)
 importlib.import_module("meshcore").list_backends()
 gc.freeze()  # A rank's collector would otherwise copy every page that it inherits.
-gc.enable()
+gc.set_threshold(700)
