@@ -8,14 +8,17 @@ SHM_SOURCES := plugins/shm/setup.py $(wildcard plugins/shm/csrc/*)
 # Many tests wait for a timeout, so it takes four at once to keep two cores busy.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist loadscope --no-loadscope-reorder
 
-.PHONY: demo test test-bridge test-gpu test-install check-mpi lint bench faults soak
+.PHONY: demo test test-services test-bridge test-gpu test-install check-mpi lint bench faults soak
 
 demo: $(DEMO_VENV)/ready
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(DEMO_VENV)/bin/torchrun --standalone \
 		--nproc-per-node 4 examples/train.py $(if $(TEXT),--text "$$TEXT")
 
 test: $(VENV)/ready
-	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu and not sanitized and not releases"
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu and not sanitized and not releases and not services"
+
+test-services: $(VENV)/ready
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m services
 
 test-bridge: $(VENV)/ready
 	CUDA_VISIBLE_DEVICES= $(PYTEST) -m bridge

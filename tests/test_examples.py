@@ -35,6 +35,7 @@ def test_experts():
     assert "share a communicator: True" in output
 
 
+@pytest.mark.services
 def test_fine_tuning_distilgpt2(tmp_path):
     import huggingface_hub
 

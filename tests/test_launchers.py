@@ -148,6 +148,7 @@ def cluster(tmp_path_factory):
         yield prefix
 
 
+@pytest.mark.services
 def test_the_example_batch_script_on_two_nodes(cluster, tmp_path):
     log, arguments = tmp_path / "job.log", training(tmp_path)[1:]
     submit = ["sbatch", "--wait", "-D", SCRIPT.parent, "-o", log, SCRIPT.parent / "slurm.sbatch"]
@@ -159,6 +160,7 @@ def test_the_example_batch_script_on_two_nodes(cluster, tmp_path):
     assert_trained(output, tmp_path, "(dp=2, tp=2)")
 
 
+@pytest.mark.services
 def test_steps_of_a_batch_job(cluster, tmp_path):
     (tmp_path / "report.py").write_text(REPORT)
     report = f"{sys.executable} {tmp_path}/report.py"
@@ -180,6 +182,7 @@ def test_steps_of_a_batch_job(cluster, tmp_path):
     assert len({port for _, port in masters}) == 3
 
 
+@pytest.mark.services
 def test_host_lists_read_as_slurm_reads_them(cluster):
     for hosts in HOST_LISTS:
         if "999999" not in hosts and "-ib" not in hosts:  # Older releases refuse these two.

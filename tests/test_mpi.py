@@ -161,7 +161,8 @@ def test_closing_gives_the_communicator_back(under):
     source = """
 from mpi4py import MPI
 from meshcore_mpi._transport import MpiTransport
-for _ in range(2100):
+taken = [MPI.COMM_SELF.Dup() for _ in range(2000)]
+for _ in range(100):
     transport = MpiTransport(MPI.COMM_WORLD.Dup())
     transport.close()
 """

@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import socket
 import subprocess
@@ -16,8 +17,12 @@ from typing import Any
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return int(holder.getsockname()[1])
+    """Below the ports that the kernel hands out, which could be gone before rank 0 starts."""
+    ports = random.SystemRandom().sample(range(10000, 29400), 100)
+    for port in ports[:-1]:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    return ports[-1]  # Rank 0 will say what is wrong.
 
 
 def plain_environments(size: int) -> list[dict[str, str]]:

@@ -49,7 +49,7 @@ def started(command, *, env=None, cwd=None, output=subprocess.PIPE):
         stdout=output,
         stderr=subprocess.STDOUT,
         text=True,
-        start_new_session=True,
+        process_group=0,  # A session of its own would also get a share of the cores of its own.
     )
     with process:
         try:

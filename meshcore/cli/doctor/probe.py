@@ -1,5 +1,6 @@
 """The questions that need plugins or torch. They run in a process of their own, which may crash."""
 
+import gc
 import json
 import os
 import subprocess
@@ -118,6 +119,7 @@ TOPICS: dict[str, tuple[str, Callable[[], object]]] = {
 }
 
 if __name__ == "__main__":
+    gc.disable()  # It costs a third of importing torch, and this process is short-lived.
     for topic, (_, answer) in TOPICS.items():
         line = json.dumps([topic, answer()])
         with open(sys.argv[1], "a") as answers:
