@@ -30,12 +30,13 @@ def recover(rank, stalls):
         mesh.set_timeout(TIMEOUT)
         time.sleep(2 * TIMEOUT * (rank == late))
         try:
+            t = torch.ones(1)
             for dim in (1, 0):
-                mesh.comm(dim).all_reduce(torch.ones(1))
+                mesh.comm(dim).all_reduce(t)
         except meshcore.CommError as error:
             assert error.ranks == (late,), f"while recovering, {error!r}"  # noqa: PT017
-        else:
-            raise AssertionError("a step succeeded without one of the ranks")
+        else:  # On shm, what the others left behind can complete the late rank's calls.
+            assert (rank, t.item()) == (late, SIZE), "a step succeeded without one of the ranks"
     if stalls:
         meshcore.init_device_mesh("cpu", (2, 2), timeout=20)
 

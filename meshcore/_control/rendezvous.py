@@ -7,13 +7,13 @@ So no rank reads an earlier attempt's keys, and nothing rests on a launcher's re
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from meshcore._control.assignment import RankAssignment, assign_ranks, double_claim
 from meshcore._control.identity import Process
 from meshcore._control.proposals import Decision, Proposal, mismatch
 from meshcore._control.store import (
@@ -28,7 +28,7 @@ from meshcore._control.store import (
     set_many,
 )
 from meshcore._util.deadline import Deadline
-from meshcore._util.wording import listed, name_error, name_ranks
+from meshcore._util.wording import name_error, name_ranks
 from meshcore.errors import CommError, CommTimeoutError, LaunchError, MeshcoreError, MismatchError
 
 T = TypeVar("T")
@@ -49,18 +49,6 @@ class JoinRequest:
     placement: str = "rank"
     #: Further facts that must be equal on all ranks, by topic.
     same: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class RankAssignment:
-    #: The rank after placement.
-    rank: int
-    #: How many ranks before this one are on its host.
-    index_on_host: int = 0
-    #: Whether the whole world is on that host.
-    one_host: bool = True
-    #: Whether all ranks are to join once more, on a store that listens on loopback alone.
-    move_to_loopback: bool = False
 
 
 @dataclass(frozen=True)
@@ -205,7 +193,7 @@ class Rendezvous:
             if len(arrivals := self._arrivals()) > seen:
                 seen, grace = len(arrivals), Deadline(_GRACE_FOR_ARRIVALS)
             processes = [arrival.process for arrival in arrivals]
-            fault: MeshcoreError | None = _double_claim(processes) or mismatch(arrivals)
+            fault: MeshcoreError | None = double_claim(processes) or mismatch(arrivals)
             complete = len({p.rank for p in processes}) >= max(a.offer for a in arrivals)
             if complete or not self._deadline.remaining or (fault and not grace.remaining):
                 break
@@ -234,7 +222,7 @@ class Rendezvous:
 
     def _accept(self, decision: _Decision) -> RankAssignment:
         if decision.value is not None:
-            raise _double_claim([self._own.process, decision.value])  # type: ignore[misc]
+            raise double_claim([self._own.process, decision.value])  # type: ignore[misc]
         if decision.error is None and not (assignment := self._assignment()).move_to_loopback:
             self._client.prefix += f"/{self._generation}"
             return assignment
@@ -270,7 +258,7 @@ class Rendezvous:
             )
         if error or self._assignment().rank in decode_lines(self._read(DEPARTED), int):
             return GenerationOverError()
-        return _double_claim([holder, own])  # type: ignore[return-value]
+        return double_claim([holder, own])  # type: ignore[return-value]
 
     def _timeout(self) -> CommTimeoutError:
         missing, request = self._missing(), self._request
@@ -285,35 +273,6 @@ class Rendezvous:
             "the same MASTER_ADDR and MASTER_PORT; if they are only slow, raise the timeout.",
             ranks=missing,
         )
-
-
-def assign_ranks(
-    processes: list[Process], placement: str, prefer_loopback: bool
-) -> dict[int, RankAssignment]:
-    """By the rank that each came with."""
-    ordered = sorted(processes, key=lambda process: process.rank)
-    first_rank = {process.host_id: process.rank for process in reversed(ordered)}
-    if placement == "host":
-        ordered.sort(key=lambda process: first_rank[process.host_id])
-    one_host, assigned = len(first_rank) == 1, {}
-    on_host: Counter[str] = Counter()
-    for rank, process in enumerate(ordered):
-        index = on_host[process.host_id]
-        assigned[process.rank] = RankAssignment(rank, index, one_host, one_host and prefer_loopback)
-        on_host[process.host_id] += 1
-    return assigned
-
-
-def _double_claim(processes: list[Process]) -> LaunchError | None:
-    counts = Counter(process.rank for process in processes)
-    rank = min((rank for rank, count in counts.items() if count > 1), default=None)
-    if rank is None:
-        return None
-    claimants = listed(f"({p.host}, pid {p.pid})" for p in processes if p.rank == rank)
-    return LaunchError(
-        f"{counts[rank]} processes claim rank {rank}: {claimants}. Give each process its own "
-        "rank. If they are of different jobs, give each job its own MASTER_PORT."
-    )
 
 
 def join_store(

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from meshcore._control.assignment import RankAssignment
 from meshcore._control.rendezvous import (
     GenerationOverError,
     JoinRequest,
-    RankAssignment,
     Rendezvous,
     join_store,
 )

@@ -95,8 +95,11 @@ def _connect_in(world: WorldState, plan: Plan, device_type: str | None) -> Famil
     claims = {"mesh": described, "device type": device_type, **family.claims(choices, labels)}
     # The first mesh of the default world also makes torch's default group.
     first = plan.world is None and world.bridge is None and has_distributed()
-    begin = partial(world.installing, default, device_type) if first else None
-    collective = begin or partial(world.collective, range(world.size))
+    collective = (
+        partial(world.installing, default, device_type)
+        if first
+        else partial(world.collective, range(world.size))
+    )
     with collective("making a mesh", timeout, claims) as agreement:
         if misfit:
             raise misfit

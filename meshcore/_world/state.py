@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 
 from meshcore._control.agreement import Agreement
+from meshcore._control.assignment import RankAssignment
 from meshcore._control.identity import RankSet, digest
-from meshcore._control.rendezvous import JoinRequest, RankAssignment
+from meshcore._control.rendezvous import JoinRequest
 from meshcore._control.store import StoreClient
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._launch.detect import local_rank_of
