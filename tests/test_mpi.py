@@ -182,8 +182,10 @@ time.sleep(600)
 def test_a_failing_exit_ends_the_job_with_its_code(under):
     source = """
 import sys, time, meshcore
-mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
-time.sleep(600) if mesh.get_rank() else sys.exit(2)
+def main():
+    mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
+    return time.sleep(600) if mesh.get_rank() else 2
+sys.exit(main())
 """
     under(OPEN_MPI, 2, source, code=2, deadline=90)
 

@@ -18,7 +18,7 @@ from meshcore import ClosedError, CommError, init_device_mesh
 from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._util.processes import plain_environments
 from support.expect import SOON, works
-from support.programs import finish, started
+from support.programs import finish, python, started
 from support.ranks import on_ranks, outcomes, run
 
 
@@ -96,6 +96,30 @@ if mesh.get_rank() == 1:
     assert "closed its world, or ended" in outputs[1]
 
 
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("sys.exit(main())", 2),
+        ("try: sys.exit(2)\nfinally: pass", 2),
+        ("sys.exit(0)", None),
+        ("try: sys.exit(2)\nexcept SystemExit: pass", None),
+        ("caught(); raise SystemExit(0)", None),
+        ("threading.Thread(target=sys.exit, args=[2]).start()", None),
+    ],
+)
+def test_which_exits_count_as_failures(ending, code):
+    source = f"""
+import atexit, contextlib, sys, threading, meshcore
+from meshcore._util.exit_code import failing_exit
+atexit.register(lambda: print(getattr(failing_exit(), "code", None)))
+def main(): return 2
+def caught():
+    with contextlib.suppress(SystemExit): sys.exit(2)
+{ending}
+"""
+    assert python(source, code=code or 0) == f"{code}\n"
+
+
 def test_a_failing_exit_does_not_wait_for_the_others():
     def main(rank):
         init_device_mesh("cpu", (2,))
@@ -166,6 +190,10 @@ def interrupted(kind, call):
     own = kind("from the handler")
 
     def handler(number, frame):
+        if kind is RuntimeError:
+            del frame
+        else:
+            signal.signal(number, signal.SIG_DFL)
         raise own
 
     signal.signal(signal.SIGALRM, handler)

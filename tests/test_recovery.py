@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import meshcore
 from meshcore import CommError, CommTimeoutError, UnsupportedError, init_device_mesh
@@ -110,6 +111,34 @@ def test_a_new_mesh_has_its_own_timeout(rank):
     assert total(first.comm()) == total(second.comm()) == 2
     assert second.to_torch() == exported
     assert init_device_mesh("cpu", (2,), timeout=600).comm() is second.comm()
+
+
+@on_ranks(2)
+def test_meshes_that_are_retimed_and_dropped_do_not_pile_up(rank):
+    world = meshcore.init()
+    for _ in range(6):
+        mesh = init_device_mesh("cpu", (2,), timeout=30)
+        assert (mesh.comm().timeout.seconds, total(mesh.comm())) == (30, 2)
+        mesh.set_timeout(20)
+    assert len(world.communicators) == 3
+
+
+def test_dtensor_recovers_beside_a_retimed_twin(tmp_path):
+    def doubled(mesh):
+        return (distribute_tensor(torch.ones(2), mesh.to_torch(), [Shard(0)]) * 2).full_tensor()
+
+    def main(rank):
+        meshcore.init()
+        first = init_device_mesh("cpu", (2,), timeout=30)
+        kept = first.to_torch()
+        first.set_timeout(20)
+        second = init_device_mesh("cpu", (2,), timeout=30)
+        doubled(second)
+        fail_without(1, second, tmp_path)
+        del second
+        return doubled(init_device_mesh("cpu", (2,), timeout=30)).tolist(), kept.size()
+
+    assert run(2, main) == [([2, 2], 2)] * 2
 
 
 @pytest.mark.parametrize("share", [True, False])

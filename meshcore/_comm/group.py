@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from datetime import timedelta
@@ -52,6 +53,8 @@ class Group:
         self.health = Health.SOUND
         self.stopped = False
         self.on_close: list[Callable[[], object]] = []
+        #: The live meshes whose `set_timeout` reached it.
+        self.retimed_by: weakref.WeakSet[object] = weakref.WeakSet()
         self.collectives = 0
         #: The call that this rank is in, or failed in. Its peers are ranks in the group.
         self.call: Call | None = None
@@ -209,7 +212,7 @@ class Group:
         self.connection.set_timeout(timeout)
 
     def shutdown(self) -> None:
-        """Finish the calls in flight, unless it is too late for that."""
+        """End in good order, unless it is too late for that."""
         if self.refusal is not None and not self.stopped:
             self.abort()
         elif not self.stopped:

@@ -54,8 +54,8 @@ class Exports:
     def __init__(self) -> None:
         self._made: weakref.WeakKeyDictionary[Family, dict[Hashable, Any]]
         self._made = weakref.WeakKeyDictionary()
-        #: For each dimension as torch compares it: its group, and the torch roots that have it.
-        self._uses: dict[Hashable, tuple[Group, list[weakref.ref[Any]]]] = {}
+        #: For each dimension as torch compares it: its groups, and the torch roots with each.
+        self._uses: dict[Hashable, dict[Group, list[weakref.ref[Any]]]] = {}
 
     def get(self, family: Family, dims: Dims, layout: Layout) -> Any:
         axes = [dim.axis for dim in dims]
@@ -78,7 +78,7 @@ class Exports:
                 root = mesh = _build(family, dims, axes, ranks=ranks, permuted=True)
             self._made.setdefault(family, {})[dims] = mesh
             for use, group in uses.items():
-                self._uses.setdefault(use, (group, []))[1].append(weakref.ref(root))
+                self._uses.setdefault(use, {}).setdefault(group, []).append(weakref.ref(root))
         if within_root and member:
             for name, flat in family.flattened.items():
                 sound = not (flat.group and flat.group.refusal)
@@ -110,12 +110,13 @@ class Exports:
     def _refuse_twins(self, uses: dict[Any, Group]) -> None:
         """torch's meshes compare equal whatever their groups, and DTensor caches by equality."""
         for use, group in uses.items():
-            other, roots = self._uses.get(use, (group, []))
-            if other is group or _was_retimed(other, group):
+            known = self._uses.get(use, {})
+            twins = [g for g in known if g is not group and not _was_retimed(g, group)]
+            if not twins:
                 continue
             self._made.clear()
             torch_mesh.drop_unused_meshes()
-            if any(root() is not None for root in roots):
+            if any(root() is not None for twin in twins for root in known[twin]):
                 raise MeshError(
                     f"A torch mesh that is still in use has the same ranks and the same dimension "
                     f"{use[-1]!r} as this one, but another group (that one has failed, or its "
@@ -123,7 +124,7 @@ class Exports:
                     "would send this mesh's traffic over the other's groups. Drop the old mesh and "
                     "the models on it, or give this mesh other dimension names."
                 )
-            del self._uses[use]
+            self._uses[use] = {g: roots for g, roots in known.items() if g not in twins}
 
 
 def _was_retimed(old: Group, new: Group) -> bool:

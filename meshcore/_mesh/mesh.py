@@ -243,7 +243,9 @@ class DeviceMesh:
                 group.set_timeout(new)
                 undo.callback(group.set_timeout, old)
             undo.pop_all()
-        family.timeouts |= dict.fromkeys(filter(None, groups), new)
+        for group in filter(None, groups):
+            family.timeouts[group] = new
+            group.retimed_by.add(family)
 
     def to_torch(self, *, allow_permuted: bool = False) -> "TorchMesh":
         """The `torch.distributed.DeviceMesh` over the same groups, for FSDP2, DTensor and the rest.

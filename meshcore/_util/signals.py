@@ -1,17 +1,23 @@
 """Telling a signal handler's exception from that of the call which the signal interrupted."""
 
 import inspect
+import signal
 import traceback
 from types import FrameType
+
+_SIGNALS = signal.valid_signals()
 
 
 def from_signal_handler(error: BaseException) -> bool:
     """An alarm's `TimeoutError`, or a data loader's `RuntimeError`, looks like a backend's."""
-    return any(_is_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    handlers = (signal.getsignal(number) for number in _SIGNALS)
+    installed = {getattr(handler, "__code__", None) for handler in handlers if callable(handler)}
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code in installed or _is_handler(frame) for frame in frames)
 
 
 def _is_handler(frame: FrameType) -> bool:
-    """Python passes a handler the frame that it interrupted, which is also its caller's."""
+    """For one that is wrapped, or no longer installed: it is passed its own caller's frame."""
     names, rest, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
     if rest and isinstance(values.get(rest), tuple):

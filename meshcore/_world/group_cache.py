@@ -52,8 +52,10 @@ class Stale:
     """The ids of groups that new meshes must not get. One member may know what others do not."""
 
     failed: set[str] = field(default_factory=set)
-    #: Those that the user has re-timed or destroyed.
-    unshared: set[str] = field(default_factory=set)
+    destroyed: set[str] = field(default_factory=set)
+    retimed: set[str] = field(default_factory=set)
+    #: Those that a live mesh has re-timed. The others can have their first timeout back.
+    held: set[str] = field(default_factory=set)
     #: Whether any group may have to be connected.
     opens: bool = False
 
@@ -62,7 +64,9 @@ class Stale:
         offers = [proposal.offer for proposal in proposals]
         return Stale(
             {group_id for offer in offers for group_id in offer.failed},
-            {group_id for offer in offers for group_id in offer.unshared},
+            {group_id for offer in offers for group_id in offer.destroyed},
+            {group_id for offer in offers for group_id in offer.retimed},
+            {group_id for offer in offers for group_id in offer.held},
             any(offer.opens for offer in offers),
         )
 
@@ -75,6 +79,8 @@ class GroupCache:
         self._simulated = simulated
         self._all: list[Group] = []
         self._shared: dict[_Key, Group] = {}
+        self._retimed: list[Group] = []
+        self._held: set[str] = set()
         self._chosen: dict[tuple[tuple[int, ...], str, bool], Backend] = {}
         self._times_made: Counter[_Key] = Counter()
         self._private_store = stores.private_store()
@@ -108,22 +114,30 @@ class GroupCache:
         def inside(groups: Iterable[Group]) -> set[str]:
             return {group.id for group in groups if set(group.ranks).issubset(members)}
 
-        changed = (
-            group
-            for group in self._shared.values()
-            if group.stopped or group.connection.timeout != group.connection.spec.timeout
+        return Stale(
+            inside(group for group in self._all if group.failed),
+            inside(group for group in self._all if group.stopped),
+            inside(
+                g
+                for g in self._shared.values()
+                if g.connection.timeout != g.connection.spec.timeout
+            ),
+            inside(group for group in self._all if group.retimed_by),
+            opens,
         )
-        return Stale(inside(group for group in self._all if group.failed), inside(changed), opens)
 
     def retire(self, stale: Stale) -> list[Group]:
         """Stop handing out the groups that all members have agreed on. Returns the ended ones."""
-        ids = stale.failed | stale.unshared
+        ended, self._held = stale.failed | stale.destroyed, stale.held
+        retimed = [group for group in self._shared.values() if group.id in stale.retimed]
+        self._retimed = [group for group in self._retimed + retimed if group.id not in ended]
+        ids = ended | stale.retimed
         self._shared = {key: group for key, group in self._shared.items() if group.id not in ids}
         for group in self._all:
             if group.id in stale.failed:
                 cause = f"The group of {group.label} has failed. Use a mesh that was made since."
                 group.mark_failed(CommError(cause))
-        return [g for g in self._all if g.id in stale.failed or (g.stopped and not g.failed)]
+        return [g for g in self._all if g.id in stale.failed or (g.id in ended and g.stopped)]
 
     def candidates(self, choice: Choice, device_type: str) -> list[Backend]:
         """The backends that may serve `choice`, best first."""
@@ -212,6 +226,13 @@ class GroupCache:
         spec: GroupSpec,
         group_id: str,
     ) -> Group:
+        key = self._key(request, backend)
+        for group in self._retimed:
+            if group.key == key and group.id not in self._held:
+                group.set_timeout(spec.timeout)
+                self._retimed.remove(group)
+                self._shared[key] = group
+                return self.find(request) or group
         backend.start()
         connection = agreement.perform(
             f"connecting {request.label} ({name_ranks(spec.ranks)}) on {backend.name!r}",
@@ -219,7 +240,6 @@ class GroupCache:
             lambda: connect(backend, spec),
             lambda unwanted: Group(unwanted, group_id, request.label).close(),
         )
-        key = self._key(request, backend)
         group = self.add(connection, group_id, request.label, key)
         self._times_made[key] += 1
         if request.choice.options.share:

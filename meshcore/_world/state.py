@@ -98,7 +98,6 @@ class WorldState:
             )
             self.groups.one_host = self.assignment.one_host
             self.diagnoser.connect(client, self.rank)
-            process_exit.note_exit_codes()
         self._joined = True
         self._belong_to_process()
         if kind != "cpu":
@@ -155,7 +154,7 @@ class WorldState:
             teardown.discard(groups.remove(group for group in ended if group is not old))
             new = groups.open(agreement, "default", bridge.request) if bridge and old else None
             yield agreement
-            if not (stale.opens or stale.failed or stale.unshared):
+            if not (stale.opens or stale.failed or stale.destroyed or stale.retimed):
                 return
             rows = self._padding + sum(g.key is not None and g is not old for g in groups.all())
             most = agreement.conclude(rows, lambda proposals: max(p.offer for p in proposals))

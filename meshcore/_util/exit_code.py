@@ -1,0 +1,34 @@
+"""Noting `sys.exit`'s code. An exit hook has no other way to tell a failure from a clean end."""
+
+import opcode
+import sys
+import threading
+from types import FrameType
+
+_original = sys.exit
+#: The main thread's last call, if it was a failure: the status, and the caller's frame.
+_noted: list[tuple[str | int, FrameType]] = []
+
+
+def wrap_sys_exit() -> None:
+    """This must come early: `sys.exit(main())` looks the function up before `main` runs."""
+
+    def exit(status: str | int | None = None, /) -> None:
+        if threading.current_thread() is threading.main_thread():
+            _noted[:] = [(status, sys._getframe(1))] if status else []
+        _original(status)
+
+    sys.exit = exit  # type: ignore[assignment]
+
+
+def failing_exit() -> SystemExit | None:
+    """For an exit hook: the `sys.exit` that ends the process, unless its code is 0."""
+    if not _noted:
+        return None
+    frame: FrameType | None
+    status, frame = _noted.pop()
+    while frame is not None:
+        if opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
+            return None  # It was caught: a frame that it was raised in went on to its end.
+        frame = frame.f_back
+    return SystemExit(status)
