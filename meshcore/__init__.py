@@ -4,13 +4,23 @@
 loads neither torch nor a plugin.
 """
 
-import lazy_loader as _lazy_loader
-
 from meshcore._util.exit_code import wrap_sys_exit as _wrap_sys_exit
 
 __version__ = "0.1.0+src"
 
-__getattr__, __dir__, _names = _lazy_loader.attach_stub(__name__, __file__)
-__all__ = [name for name in _names if name not in ("errors", "testing")]
-
 _wrap_sys_exit()
+
+
+def __getattr__(name: str) -> object:
+    """Even the list is read only on first use."""
+    import lazy_loader
+
+    find, _, names = lazy_loader.attach_stub(__name__, __file__)
+    globals().update(__getattr__=find, __all__=sorted(set(names) - {"errors", "testing"}))
+    return globals()[name] if name == "__all__" else find(name)
+
+
+def __dir__() -> list[str]:
+    import meshcore
+
+    return sorted({*meshcore.__all__, *globals()})

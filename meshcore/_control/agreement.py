@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from meshcore._control.identity import Process, digest, name_with_hosts
 from meshcore._control.proposals import Decision, Proposal, mismatch
-from meshcore._control.store import StoreClient, decode, decode_lines, encode, peek, read
+from meshcore._control.store import StoreClient, convert, decode, decode_lines, encode, peek, read
 from meshcore._util.deadline import Deadline
 from meshcore._util.signals import reraise_from_signal_handler
 from meshcore._util.threads import finishes
@@ -54,8 +54,10 @@ def run_round(
     if store.add(f"{key}/count", 1) < len(wait.members):
         store.wait([f"{key}/decision"], timedelta(seconds=seconds + _STORE_MARGIN))
         return read(store, f"{key}/decision")
-    kind: Any = Proposal[type(own.offer)]  # type: ignore[misc]
-    proposals: list[Proposal[T]] = decode_lines(read(store, f"{key}/proposals"), kind)
+    proposals = [
+        Proposal(found.process, found.same, convert(found.offer, type(own.offer)))
+        for found in decode_lines(read(store, f"{key}/proposals"), Proposal[Any])
+    ]
     proposals.sort(key=lambda proposal: proposal.process.rank)
     try:
         if error := mismatch(proposals, f", in {wait.what}"):
@@ -120,9 +122,7 @@ class Agreement:
             if not (decision and isinstance(error, MeshcoreError)):
                 raise
         self.wait = None
-        kind: Any = Decision[type(offer)]  # type: ignore[misc]
-        decided: Decision[T] = decode(decision, kind)
-        return decided.unwrap()
+        return convert(decode(decision, Decision[Any]).unwrap(), type(offer))
 
     def conclude(self, offer: T, combine: Combine[T] = first_offer, **same: str) -> T:
         """The last round, after which every member knows that all have succeeded."""

@@ -31,7 +31,12 @@ def encode(value: object) -> str:
 
 
 def decode(raw: bytes, kind: type[T]) -> T:
-    return msgspec.convert(json.loads(raw), kind, str_keys=True)
+    return convert(json.loads(raw), kind)
+
+
+def convert(plain: object, kind: type[T]) -> T:
+    """A dataclass from what was decoded as `Any`."""
+    return msgspec.convert(plain, kind, str_keys=True)
 
 
 def decode_lines(raw: bytes, kind: type[T]) -> list[T]:

@@ -1,8 +1,9 @@
-"""Noting `sys.exit`'s code. An exit hook has no other way to tell a failure from a clean end."""
+"""Noting `sys.exit`'s code. An exit hook has no other way to tell a failure from a clean end.
 
-import opcode
+`import meshcore` loads this module, so what takes time to import is imported on use.
+"""
+
 import sys
-import threading
 from types import FrameType
 
 _original = sys.exit
@@ -14,6 +15,8 @@ def wrap_sys_exit() -> None:
     """This must come early: `sys.exit(main())` looks the function up before `main` runs."""
 
     def exit(status: str | int | None = None, /) -> None:
+        import threading
+
         if threading.current_thread() is threading.main_thread():
             _noted[:] = [(status, sys._getframe(1))] if status else []
         _original(status)
@@ -23,6 +26,8 @@ def wrap_sys_exit() -> None:
 
 def failing_exit() -> SystemExit | None:
     """For an exit hook: the `sys.exit` that ends the process, unless its code is 0."""
+    import opcode
+
     if not _noted:
         return None
     frame: FrameType | None

@@ -17,6 +17,8 @@ LONGEST_TIMEOUT = timedelta(days=20)
 
 def as_timeout(value: object, name: str = "timeout") -> timedelta:
     """Check seconds or a timedelta. Anything past the longest wait that c10d has is cut to it."""
+    if type(value) is timedelta and _SHORTEST <= value <= LONGEST_TIMEOUT:
+        return value
     plain: Any = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's.
     seconds = plain.total_seconds() if isinstance(plain, timedelta) else plain
     if (
