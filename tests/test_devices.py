@@ -141,6 +141,14 @@ def test_splitting_under_another_default_backend(rank):
     assert other.events == [("connect", (0, 1)), ("split", (0, 1)), ("split", (rank,))]
 
 
+@on_ranks(2)
+def test_a_first_mesh_splits_torchs_default_group(rank):
+    register(other := OtherGloo())
+    init_device_mesh("cpu", (2, 1), backend=OtherOptions(split=True))
+    assert other.events == [("connect", (0, 1)), ("skip", ()), ("split", (rank,))]
+    assert dist.group.WORLD.group_desc == "default_pg"
+
+
 @on_ranks(4, env=lambda rank: FOUR)
 def test_cpu_groups_on_demand(rank):
     register(Accelerator(carries_cpu=False))

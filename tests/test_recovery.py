@@ -196,6 +196,11 @@ def test_a_failed_group_is_not_handed_to_torch(backend, tmp_path):
                     call()
             init_device_mesh("cpu", (1, 2))
         assert mesh.get_group(1).size() == 1
+        comm = (mesh := init_device_mesh("cpu", (2,))).comm()
+        fail_without(1, mesh, tmp_path / "again")
+        meshcore.shutdown()
+        with pytest.raises(meshcore.ClosedError):
+            comm.barrier()
 
     run(2, main)
 

@@ -93,19 +93,23 @@ def _connect_in(world: WorldState, plan: Plan, device_type: str | None) -> Famil
         described += f" over {describe_ranks(layout._table.listed)}"
     family = Family(world, torch.device(device_type), default, layout)
     claims = {"mesh": described, "device type": device_type, **family.claims(choices, labels)}
-    # The first mesh of the default world also makes torch's default group.
-    first = plan.world is None and world.bridge is None and has_distributed()
-    collective = (
-        partial(world.installing, default, device_type)
-        if first
-        else partial(world.collective, range(world.size))
-    )
-    with collective("making a mesh", timeout, claims) as agreement:
+
+    def prepare() -> None:
         if misfit:
             raise misfit
         for choice in choices:
             world.groups.candidates(choice, device_type)[0].start()
         family.device = world.device_for(device_type)
+
+    if first := plan.world is None and world.bridge is None and has_distributed():
+        collective = world.installing(
+            default, device_type, "making a mesh", timeout, claims, prepare
+        )
+    else:
+        collective = world.collective(range(world.size), "making a mesh", timeout, claims)
+    with collective as agreement:
+        if not first:
+            prepare()
         groups = [_open(family, agreement, i, labels[i], c) for i, c in enumerate(choices)]
     return _with_dims(family, choices, groups)
 

@@ -1,6 +1,7 @@
 """Closing the worlds that are still open at exit."""
 
 import atexit
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from meshcore._util.exit_code import failing_exit
 from meshcore._util.threads import NAME_PREFIX, join_threads
 
 _PATIENCE = 2.0
+_PROCESS = os.getpid()
 
 #: Each open world's way to close itself, after a crash or after none.
 open_worlds: dict[object, Callable[[BaseException | None], None]] = {}
@@ -19,7 +21,7 @@ open_worlds: dict[object, Callable[[BaseException | None], None]] = {}
 def _at_exit() -> None:
     # `last_value` is set when Python prints an uncaught exception.
     cause = getattr(sys, "last_value", None) or failing_exit()
-    if isinstance(cause, SystemExit):
+    if isinstance(cause, SystemExit) and os.getpid() == _PROCESS:  # A fork has no runtime to end.
         for backend in catalog.installed_backends():
             backend.exit_failing(cause.code if isinstance(cause.code, int) else 1)
     for close in reversed(list(open_worlds.values())):

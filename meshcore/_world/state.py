@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -178,8 +179,9 @@ class WorldState:
             )
         kind, purpose = self.wanted_device.type, "making torch's default group"
         same = self.groups.claims(self.choice, kind, "the meshes")
-        with self.installing(self.choice, kind, purpose, self.choice.timeout, same):
-            self.groups.candidates(self.choice, kind)
+        check = partial(self.groups.candidates, self.choice, kind)
+        with self.installing(self.choice, kind, purpose, self.choice.timeout, same, check):
+            pass
 
     @contextlib.contextmanager
     def installing(
@@ -189,14 +191,16 @@ class WorldState:
         purpose: str,
         timeout: timedelta,
         same: dict[str, str],
+        prepare: Callable[[], object],
     ) -> Iterator[Agreement]:
-        """A `collective` of the whole world that also makes torch's default group."""
+        """A `collective` of the whole world that makes torch's default group, after `prepare`."""
         choice = choice_for_torch(wanted, device_type)
         same = same | self.groups.claims(choice, device_type, "the world")
         with self.collective(range(self.size), purpose, timeout, same) as agreement:
-            yield agreement
+            prepare()
             request = self.request_for_all(choice, self.device_for(device_type))
             group = self.groups.open(agreement, "world", request)
+            yield agreement
         self.stand_behind_torch(TorchBridge(self.world.close, request, group))
 
     def request_for_all(self, choice: Choice, device: torch.device) -> Request:
@@ -218,10 +222,8 @@ class WorldState:
     def close(self, crash: BaseException | None, *, abort: bool = False) -> None:
         if WorldState.default is self:
             WorldState.default = None
-            if self._inherited and self.bridge:
-                self.bridge.end(
-                    abort=True
-                )  # It frees torch's tables for a world of the child's own.
+            if self._inherited and self.bridge:  # Make room for a world of the child's own.
+                self.bridge.end(abort=True)
         process_exit.open_worlds.pop(self, None)
         if self.refusal is None:
             self.refusal = ClosedError(

@@ -55,6 +55,8 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
         finally:
             if not orderly:
                 _abort([*groups, *(bridge.end(abort=True) if bridge else ())])
+                for group in groups:
+                    group.refusal = state.refusal
         if client and diagnoser.responder:
             diagnoser.responder.close()
             if state.rank == 0 and client.address and not client.outlives_ranks:

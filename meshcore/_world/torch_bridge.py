@@ -60,7 +60,8 @@ class TorchBridge:
         Returns the groups that torch or the user made, if they remain to be aborted.
         """
         others: list[Any] = []
-        if self._default_watch and self._default_watch.detach():
+        if self._default_watch is not None:
+            self._default_watch.detach()
             if self.default is None:
                 for group in list(self._entered):
                     self._remove(group)
@@ -72,6 +73,7 @@ class TorchBridge:
                 tables.clear_default_group()
                 for group in self._forget_all():
                     group.mark_stopped()
+        self._default_watch = None  # Only now: if shutting down hangs, an abort must follow.
         return others
 
     def _enter(self, group: Group) -> None:
@@ -95,6 +97,7 @@ class TorchBridge:
         return list(entered)
 
     def _torch_destroyed_all(self) -> None:
+        self._default_watch = None
         for group in self._forget_all():
             group.mark_stopped()
         self._on_destroy()
