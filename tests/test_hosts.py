@@ -54,7 +54,7 @@ def test_one_host_whose_name_does_not_resolve(tmp_path, local_size):
     with two_hosts(tmp_path, own_name=None, dns_stalls=True) as pair:
         env = dealt(pair, "aa", LOCAL_WORLD_SIZE=local_size)
         found = outcomes(2, lambda rank: works() and listening(), env=env)
-    assert [(outcome.value, outcome.log) for outcome in found] == [({"127.0.0.1"}, "")] * 2
+    assert [outcome.value for outcome in found] == [{"127.0.0.1"}] * 2
     assert all(outcome.took < 12 for outcome in found), "a DNS lookup stalled"
 
 

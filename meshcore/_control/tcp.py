@@ -110,6 +110,8 @@ class _Attempt:
                 if not self._deadline.remaining:
                     break
                 self._deadline.log_waiting(lambda: f"for the world on port {self._port} to end")
+        # The listener may close a moment later. TCPStore recovers from reaching it, but noisily.
+        time.sleep(0.05)
         if not self._deadline.remaining:
             raise CommTimeoutError(
                 f"rank 0 still runs the previous world on port {self._port} after "
