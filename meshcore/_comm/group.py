@@ -117,9 +117,12 @@ class Group:
     def _members(self) -> tuple[RankSet, str]:
         return RankSet.of(self.ranks), name_ranks(self.ranks)
 
-    def require_sound(self) -> None:
+    def _require_open(self) -> None:
         if self.refusal is not None:
             raise copy.copy(self.refusal)
+
+    def require_sound(self) -> None:
+        self._require_open()
         if self.connection.failure is not None:
             self.fail(*self.connection.failure)
 
@@ -157,8 +160,7 @@ class Group:
         return call, pending
 
     def wait(self, call: Call, pending: Any) -> None:
-        if self.refusal is not None:
-            raise copy.copy(self.refusal)
+        self._require_open()
         self.call = call
         try:
             self.connection.wait(call, pending)
@@ -207,15 +209,16 @@ class Group:
             self.health, self.refusal = health, error
 
     def set_timeout(self, timeout: timedelta) -> None:
-        if self.refusal is not None:
-            raise copy.copy(self.refusal)
+        self._require_open()
         self.connection.set_timeout(timeout)
 
     def shutdown(self) -> None:
         """End in good order, unless it is too late for that."""
-        if self.refusal is not None and not self.stopped:
+        if self.stopped:
+            return
+        if self.refusal is not None:
             self.abort()
-        elif not self.stopped:
+        else:
             self.mark_stopped()
             self.connection.shutdown()
 

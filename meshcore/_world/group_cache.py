@@ -1,7 +1,6 @@
 """`GroupCache`: chooses a group's backend, connects it, and gives equal requests the same one."""
 
 import contextlib
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -187,8 +186,7 @@ class GroupCache:
         group_id = f"{agreement.key}/{step}/{digest(request.members)}"
         objections = []
         for backend in candidates:
-            spec = self._spec(request, backend, f"{group_id}/{backend.name}")
-            spec = dataclasses.replace(spec, one_host=one_host, split_from=split_from)
+            spec = self._spec(request, backend, f"{group_id}/{backend.name}", one_host, split_from)
             if objection := self._vet(agreement, f"{step}/{backend.name}", backend, spec):
                 objections.append(f"  {backend.name!r} does not suit it: {objection}.")
                 continue
@@ -232,7 +230,8 @@ class GroupCache:
                 group.set_timeout(spec.timeout)
                 self._retimed.remove(group)
                 self._shared[key] = group
-                return self.find(request) or group
+                group.add_label(request.label)
+                return group
         backend.start()
         connection = agreement.perform(
             f"connecting {request.label} ({name_ranks(spec.ranks)}) on {backend.name!r}",
@@ -257,7 +256,9 @@ class GroupCache:
         name = request.choice.name if self._simulated else backend.name
         return _Key(request.members, request.device.type, name, request.choice.options_for(backend))
 
-    def _spec(self, request: Request, backend: Backend, prefix: str) -> GroupSpec:
+    def _spec(
+        self, request: Request, backend: Backend, prefix: str, one_host: bool, split_from: Any
+    ) -> GroupSpec:
         key, client = self._key(request, backend), self._diagnoser.client
         # The name has no trace of the world's lifetime: torch's compile cache keeps it across runs.
         name = digest((*key[:3], describe_options(key.options), self._times_made[key]))
@@ -270,7 +271,8 @@ class GroupCache:
             store=stores.prefixed(prefix, client.for_waiting() if client else self._private_store),
             name=f"meshcore_{name}",
             description=request.description,
-            one_host=True,
+            one_host=one_host,
+            split_from=split_from,
             master_addr=client.address[0] if client and client.address else None,
         )
 
