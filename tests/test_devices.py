@@ -141,6 +141,18 @@ def test_splitting_under_another_default_backend(rank):
     assert other.events == [("connect", (0, 1)), ("split", (0, 1)), ("split", (rank,))]
 
 
+@on_ranks(4)
+def test_ranks_with_a_retimed_group_still_take_part_in_a_split(rank):
+    register(other := OtherGloo())
+    meshcore.init(backend="other")
+    mesh = DeviceMesh("cpu", [0, 1], backend=OtherOptions(split=True))
+    mesh.set_timeout(20)
+    del mesh
+    other.events.clear()
+    DeviceMesh("cpu", [0, 1], backend=OtherOptions(split=True))
+    assert other.events == [("split", (0, 1)) if rank < 2 else ("skip", ())]
+
+
 @on_ranks(2)
 def test_a_first_mesh_splits_torchs_default_group(rank):
     register(other := OtherGloo())

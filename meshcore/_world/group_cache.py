@@ -225,7 +225,8 @@ class GroupCache:
         group_id: str,
     ) -> Group:
         key = self._key(request, backend)
-        for group in self._retimed:
+        # The other ranks of the world count on these to take part in a split.
+        for group in self._retimed if spec.split_from is None else ():
             if group.key == key and group.id not in self._held:
                 group.set_timeout(spec.timeout)
                 self._retimed.remove(group)
