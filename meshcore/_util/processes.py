@@ -11,18 +11,36 @@ import socket
 import subprocess
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+#: UDP sockets on the ports given out last. They do not hinder TCP, but other choosers see them.
+_reservations: deque[socket.socket] = deque()
+_MOST_RESERVATIONS = 32
+
 
 def free_port() -> int:
-    """Below the ports that the kernel hands out, which could be gone before rank 0 starts."""
+    """A port that stays free until rank 0 starts, even if other jobs are choosing theirs.
+
+    It lies below the ports that the kernel hands out.
+    """
     ports = random.SystemRandom().sample(range(10000, 29400), 100)
-    for port in ports[:-1]:
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    return ports[-1]  # Rank 0 will say what is wrong.
+    return next(filter(_reserve, ports), ports[0])  # If none is free, rank 0 will say why.
+
+
+def _reserve(port: int) -> bool:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+        reservation = on_failure.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        reservation.bind(("127.0.0.1", port))
+        socket.create_server(("127.0.0.1", port)).close()
+        on_failure.pop_all()
+        _reservations.append(reservation)
+        if len(_reservations) > _MOST_RESERVATIONS:
+            _reservations.popleft().close()
+        return True
+    return False
 
 
 def plain_environments(size: int) -> list[dict[str, str]]:
