@@ -3,12 +3,14 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 VENV := .venv-$(TORCH)
 DEMO_VENV := .venv-demo-$(TORCH)
+FRAMEWORKS_VENV := .venv-frameworks-$(TORCH)
 BIN := $(VENV)/bin
 SHM_SOURCES := plugins/shm/setup.py $(wildcard plugins/shm/csrc/*)
 # Many tests wait for a timeout, so it takes four at once to keep two cores busy.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist loadscope --no-loadscope-reorder
 
-.PHONY: demo test test-services test-bridge test-gpu test-install check-mpi lint bench faults soak
+.PHONY: demo test test-services test-bridge test-frameworks test-gpu test-install check-mpi
+.PHONY: lint bench faults soak
 
 demo: $(DEMO_VENV)/ready
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(DEMO_VENV)/bin/torchrun --standalone \
@@ -22,6 +24,9 @@ test-services: $(VENV)/ready
 
 test-bridge: $(VENV)/ready
 	CUDA_VISIBLE_DEVICES= $(PYTEST) -m bridge
+
+test-frameworks: $(FRAMEWORKS_VENV)/ready
+	CUDA_VISIBLE_DEVICES= $(FRAMEWORKS_VENV)/bin/pytest tests/frameworks
 
 test-gpu: $(VENV)/ready
 	$(BIN)/pytest -m gpu
@@ -43,7 +48,7 @@ lint: $(VENV)/ready
 	$(BIN)/lint-imports
 
 bench: $(VENV)/ready
-	for name in geometry overhead startup agreement mpi training; do \
+	for name in geometry dtensor overhead startup agreement mpi training; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/shm.py --plot docs/shm.svg
 	for ranks in 2 4 8; do $(BIN)/python benchmarks/shm.py --ranks $$ranks || exit; done
@@ -59,6 +64,12 @@ $(VENV)/ready: requirements-dev.txt pyproject.toml $(wildcard plugins/*/pyprojec
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "torch==$(TORCH)"
 	$(BIN)/pip install -r requirements-dev.txt
+	touch $@
+
+$(FRAMEWORKS_VENV)/ready: requirements-frameworks.txt pyproject.toml $(SHM_SOURCES)
+	$(PYTHON) -m venv $(FRAMEWORKS_VENV)
+	$(FRAMEWORKS_VENV)/bin/pip install "torch==$(TORCH)"
+	$(FRAMEWORKS_VENV)/bin/pip install -r requirements-frameworks.txt
 	touch $@
 
 $(DEMO_VENV)/ready: pyproject.toml plugins/gloo/pyproject.toml $(SHM_SOURCES)

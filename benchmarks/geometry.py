@@ -23,7 +23,7 @@ def build_ours(size: int) -> Any:
 
 
 def compare(size: int) -> None:
-    times: dict[str, list[float]] = {name: [] for name in ("theirs", "ours", "export")}
+    times: dict[str, list[float]] = {name: [] for name in ("theirs", "ours", "read")}
     for _ in range(3):
         began = time.perf_counter()
         ours = build_ours(size)
@@ -31,8 +31,8 @@ def compare(size: int) -> None:
         with ours.world:
             ours.world.install()
             began = time.perf_counter()
-            ours.to_torch()
-            times["export"].append(time.perf_counter() - began)
+            hash(ours.to_torch())  # As DTensor does first. It lists all ranks.
+            times["read"].append(time.perf_counter() - began)
 
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
         began = time.perf_counter()
@@ -51,7 +51,7 @@ def compare(size: int) -> None:
         f"{size:7} ranks: build {ms['ours']:.2f} ms against {ms['theirs']:.0f} "
         f"({ms['theirs'] / ms['ours']:.0f}x); slice {1e6 * slices['ours']:.1f} us against "
         f"{1e6 * slices['theirs']:.0f} ({slices['theirs'] / slices['ours']:.0f}x); "
-        f"peak {peak / 1024:.0f} KiB; to_torch {ms['export']:.1f} ms"
+        f"peak {peak / 1024:.0f} KiB; torch's first read {ms['read']:.1f} ms"
     )
 
 

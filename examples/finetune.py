@@ -39,8 +39,8 @@ dp = mesh.comm("dp")
 model: Any = AutoModelForCausalLM.from_pretrained(options.model).train()
 for module in model.modules():
     if type(module).__name__ in model._no_split_modules:  # The transformer's blocks.
-        fully_shard(module, mesh=mesh.to_torch())
-fully_shard(model, mesh=mesh.to_torch())
+        fully_shard(module, mesh=mesh)
+fully_shard(model, mesh=mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 torch.manual_seed(dp.rank)

@@ -75,9 +75,9 @@ def parallel_model(dp: meshcore.DeviceMesh, tp: meshcore.DeviceMesh) -> nn.Modul
     torch.manual_seed(0)
     model = Transformer().to(dp.device)
     for block in model.blocks:
-        parallelize_module(block, tp.to_torch(), TP_PLAN)
-        fully_shard(block, mesh=dp.to_torch())
-    fully_shard(model, mesh=dp.to_torch())
+        parallelize_module(block, tp, TP_PLAN)
+        fully_shard(block, mesh=dp)
+    fully_shard(model, mesh=dp)
     return model
 
 

@@ -6,8 +6,8 @@ from ._launch.detect import detect_launch as detect_launch
 from ._launch.launcher import Launch as Launch
 from ._launch.launcher import Launcher as Launcher
 from ._layout.layout import Layout as Layout
-from ._mesh.mesh import DeviceMesh as DeviceMesh
 from ._mesh.mesh import init_device_mesh as init_device_mesh
+from ._mesh.public import DeviceMesh as DeviceMesh
 from ._plugins.catalog import BackendInfo as BackendInfo
 from ._plugins.catalog import get_backend as get_backend
 from ._plugins.catalog import list_backends as list_backends

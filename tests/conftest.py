@@ -26,15 +26,20 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
 
 
+@pytest.fixture(scope="session")
+def preloaded():
+    return ["support.preload"]
+
+
 @pytest.fixture(autouse=True, scope="session")
-def _quick_processes():
+def _quick_processes(preloaded):
     tests = Path(__file__).parent
     startup = tests / "support" / "startup"
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(startup)
         patch.setenv("PYTHONPATH", f"{startup}{os.pathsep}{tests}", prepend=os.pathsep)
         # The first to start the fork server decides what it preloads.
-        multiprocessing.forkserver.set_forkserver_preload(["support.preload"])
+        multiprocessing.forkserver.set_forkserver_preload(preloaded)
         multiprocessing.forkserver.ensure_running()
         yield
 

@@ -12,6 +12,8 @@ from support.ranks import run
 
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs" / "writing-a-backend.md"
+#: Their code has tests of its own.
+APART = [TUTORIAL, ROOT / "docs" / "frameworks.md"]
 
 
 def blocks(page, language):
@@ -20,7 +22,7 @@ def blocks(page, language):
 
 @pytest.mark.shm
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p != TUTORIAL], ids=lambda p: p.name
+    "page", [p for p in PAGES if blocks(p, "python") and p not in APART], ids=lambda p: p.name
 )
 def test_python_blocks_run_in_order(page):
     source = "\n".join(blocks(page, "python"))

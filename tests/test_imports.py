@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import meshcore
+from meshcore._torch import compat, required_names
 from support.programs import ROOT, python
 
 
@@ -152,14 +153,28 @@ def test_register_plugin_refuses_what_is_no_plugin():
 
 
 @pytest.mark.bridge
-@pytest.mark.parametrize("newer", [False, True])
-def test_a_private_name_that_has_moved(monkeypatch, newer):
-    monkeypatch.setattr("meshcore._torch.compat.RELEASE", (2, 99) if newer else (2, 13))
-    mesh = meshcore.init_device_mesh("cpu", (1,))
-    monkeypatch.delattr("torch.distributed._mesh_layout._MeshLayout")
-    kind, message = (meshcore.UnsupportedError, "tested up to") if newer else (AttributeError, "_M")
-    with pytest.raises(kind, match=message):
-        mesh.to_torch()
+@pytest.mark.skipif(compat.RELEASE < (2, 13), reason="later releases have the names of 2.13")
+def test_an_untested_release_is_checked_at_the_first_mesh(monkeypatch):
+    def first_mesh():
+        required_names.check_release.cache_clear()
+        return meshcore.init_device_mesh("cpu", (1,))
+
+    monkeypatch.setattr(compat, "RELEASE", (2, 99))
+    constructor = torch.distributed.DeviceMesh.__init__
+
+    def with_more_state(self, *arguments, **keywords):
+        constructor(self, *arguments, **keywords)
+        self._novel = 1
+
+    with monkeypatch.context() as patch:
+        patch.delattr("torch.distributed._mesh_layout._MeshLayout")
+        with pytest.raises(meshcore.UnsupportedError, match=r"_MeshLayout.*tested up to"):
+            first_mesh()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.distributed.DeviceMesh, "__init__", with_more_state)
+        with pytest.raises(meshcore.UnsupportedError, match=r"_novel.*tested up to"):
+            first_mesh()
+    assert first_mesh().size() == 1
 
 
 def test_nothing_requires_or_suggests_the_radio_library():

@@ -122,8 +122,7 @@ def test_equality_copies_and_pickles():
     assert mesh != another(mesh_dim_names=("dp", "tp"), backend=Options(share=False))
     assert mesh != simulate((2, 2), ("dp", "tp"))
     assert copy.copy(mesh) is copy.deepcopy([mesh])[0] is mesh
-    with pytest.raises(MeshError, match=r"Pickle mesh\.layout"):
-        pickle.dumps(mesh)
+    assert pickle.loads(pickle.dumps(mesh["dp"])).layout == mesh["dp"].layout
     assert pickle.loads(pickle.dumps(mesh.layout)).coordinate(3) == (1, 1)
     assert pickle.loads(pickle.dumps(mesh["dp"].layout)).ranks == (0, 2)
 

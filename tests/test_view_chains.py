@@ -1,4 +1,4 @@
-"""Random chains of slice, flatten and unflatten, against brute force and against torch's mesh."""
+"""Random chains of slice, flatten, unflatten and concatenate, against brute force and torch."""
 
 import itertools
 import math
@@ -28,14 +28,16 @@ def has_strides(line):
 
 def draw_step(data, positions, names, own, fresh):
     """A step: how to take it on either kind of mesh, and the positions and names after it."""
-    kind = data.draw(st.sampled_from(["slice", "flatten", "unflatten"]))
-    if kind == "slice":
+    kind = data.draw(st.sampled_from(["slice", "flatten", "unflatten", "concatenate"]))
+    if kind in ("slice", "concatenate"):
         kept = data.draw(st.lists(st.sampled_from(names), unique=True, min_size=1))
         place = np.argwhere(positions == own)[0]
         index = tuple(slice(None) if name in kept else place[i] for i, name in enumerate(names))
         order = [name for name in names if name in kept]
         after = positions[index].transpose([order.index(name) for name in kept])
-        return lambda mesh, prefix: mesh[tuple(kept)], after, kept
+        if kind == "slice":
+            return lambda mesh, prefix: mesh[tuple(kept)], after, kept
+        return lambda mesh, prefix: mesh._concatenate([mesh[name] for name in kept]), after, kept
     if kind == "flatten":
         name = next(fresh)
         return (
@@ -56,7 +58,7 @@ def draw_step(data, positions, names, own, fresh):
     return step, after, [*names[:dim], *new, *names[dim + 1 :]]
 
 
-def chain(data, shape, ranks, own, world):
+def chain(data, shape, ranks, own, world, prefix=""):
     """Yield each step with the view after it, once that has been checked against brute force."""
     fresh = (f"n{number}" for number in itertools.count())
     names = [f"d{dim}" for dim in range(len(shape))]
@@ -66,9 +68,9 @@ def chain(data, shape, ranks, own, world):
         step, after, new_names = draw_step(data, positions, names, own, fresh)
         if after is None:
             with pytest.raises(meshcore.MeshError, match="no form as sizes and strides"):
-                step(mesh, "")
+                step(mesh, prefix)
             continue
-        mesh, positions, names = step(mesh, ""), after, new_names
+        mesh, positions, names = step(mesh, prefix), after, new_names
         place = tuple(np.argwhere(positions == own)[0])
         assert mesh.mesh.tolist() == ranks[positions].tolist()
         assert (mesh.mesh_dim_names, mesh.get_coordinate()) == (tuple(names), place)
@@ -94,7 +96,7 @@ def test_against_brute_force(shape, data):
 def test_against_torch():
     compared = 0
 
-    @settings(max_examples=60)
+    @settings(max_examples=100)
     @given(shapes.filter(lambda shape: math.prod(shape) <= 48), st.data())
     def compare(shape, data):
         nonlocal compared
@@ -105,7 +107,8 @@ def test_against_torch():
             world.install()
             names = tuple(f"d{dim}" for dim in range(len(shape)))
             theirs = TorchMesh("cpu", np.arange(size).reshape(shape), mesh_dim_names=names)
-            for step, ours in chain(data, shape, np.arange(size), own, world):
+            for step, ours in chain(data, shape, np.arange(size), own, world, "_"):
+                assert type(ours) is meshcore.DeviceMesh
                 assert ours.to_torch(allow_permuted=True).mesh.tolist() == ours.mesh.tolist()
                 try:
                     theirs = theirs and step(theirs, "_")
@@ -116,6 +119,14 @@ def test_against_torch():
                     compared += 1
                     assert ours.mesh.tolist() == theirs.mesh.tolist()
                     assert ours.get_coordinate() == tuple(theirs.get_coordinate())
+                    assert (ours.mesh_dim_names, ours.shape) == (
+                        theirs.mesh_dim_names,
+                        theirs.shape,
+                    )
+                    grids = (
+                        mesh._layout.remap_to_tensor(mesh._rank_map) for mesh in (ours, theirs)
+                    )
+                    assert np.array_equal(*grids)
 
     compare()
     assert compared > 100

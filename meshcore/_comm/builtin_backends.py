@@ -65,6 +65,18 @@ class FakeBackend(NativeBackend):
         pass
 
 
+class UnusedBackend(FakeBackend):
+    """For a fake dimension of a real world, where a call that moved no data would be wrong."""
+
+    def __init__(self, device_type: str) -> None:
+        self.device_types = (device_type,)
+
+    def connect(self, spec: GroupSpec) -> Any:
+        from meshcore._torch.native_group import fake_backend
+
+        return fake_backend(spec.rank, spec.size, refusing=spec.size > 1)
+
+
 @hookimpl
 def meshcore_backends() -> list[Backend]:
     return [LocalBackend(), FakeBackend()]

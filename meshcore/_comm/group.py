@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from meshcore._comm.builtin_backends import UnusedBackend
 from meshcore._comm.communicator import Communicator
 from meshcore._comm.connections.base import Connection
 from meshcore._comm.fast_path import FastPath
@@ -52,6 +53,8 @@ class Group:
         self.refusal: MeshcoreError | None = None
         self.health = Health.SOUND
         self.stopped = False
+        #: Whether it stands for a fake dimension, and so connects nothing.
+        self.unused = isinstance(self.backend, UnusedBackend)
         self.on_close: list[Callable[[], object]] = []
         #: The live meshes whose `set_timeout` reached it.
         self.retimed_by: weakref.WeakSet[object] = weakref.WeakSet()

@@ -81,6 +81,12 @@ def as_names(names: Any, ndim: int) -> tuple[str, ...] | None:
     return checked
 
 
+class _NoDimensionError(MeshError, KeyError):
+    """Frameworks ask whether torch's mesh has a dimension by catching `KeyError`."""
+
+    __str__ = MeshError.__str__
+
+
 def dimension_index(dim: object, names: Sequence[str] | None, ndim: int) -> int:
     """The index of a dimension given by name or by index, which may count from the end."""
     if isinstance(dim, str):
@@ -89,7 +95,9 @@ def dimension_index(dim: object, names: Sequence[str] | None, ndim: int) -> int:
     elif -ndim <= (index := as_integer(dim, "A dimension that is not a name")) < ndim:
         return index % ndim
     by_name = f"one of {quoted(names)}" if names else "mesh_dim_names to name them"
-    raise MeshError(f"There is no dimension {dim!r}. Use {by_name}, or an index below {ndim}.")
+    raise _NoDimensionError(
+        f"There is no dimension {dim!r}. Use {by_name}, or an index below {ndim}."
+    )
 
 
 def read_grid(grid: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

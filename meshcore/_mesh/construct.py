@@ -17,6 +17,7 @@ from meshcore._mesh.family import Dimension, Family, describe_ranks
 from meshcore._plugins.choice import BackendArgument, Choice, per_dimension, read_backend_argument
 from meshcore._torch import tables
 from meshcore._torch.compat import has_distributed, holds_values, real_tensors
+from meshcore._torch.required_names import require_private_names
 from meshcore._util.settings import Timeout, as_timeout
 from meshcore._world import adopted, devices
 from meshcore._world.default import default_world
@@ -49,6 +50,7 @@ def read_grid(grid: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def connect_mesh(plan: Plan) -> Family:
     """Collective over the world. Arguments that are wrong in any world are refused first."""
+    require_private_names()
     device_type = devices.as_device_type(plan.device_type)
     plan = dataclasses.replace(plan, names=shapes.as_names(plan.names, len(plan.shape)))
     timeout = read_backend_argument(plan.backend)[1].timeout or plan.timeout
@@ -158,6 +160,7 @@ def _with_dims(family: Family, choices: Sequence[Choice], groups: Sequence[Group
 
 def adopt_groups(given: Any, device_type: object, grid: Any, names: Any) -> Family:
     """A mesh over torch groups that exist. This does not communicate."""
+    require_private_names()
     process_groups = list(given) if isinstance(given, list | tuple) else [given]
     wanted_type = devices.as_device_type(device_type)
     if tables.default_group() is None or not process_groups:

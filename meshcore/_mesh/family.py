@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -35,12 +36,30 @@ class Family:
     layout: Layout
     dims: tuple[Dimension, ...] = ()
     flattened: dict[str, Dimension] = field(default_factory=dict)
+    #: Every dimension that a view has beside the root's, by which a loaded view finds its groups.
+    derived: dict[tuple[Axis, str | None], Dimension] = field(default_factory=dict)
     #: Groups that `comm`, `get_cpu_group` and `unflatten` opened, each with its axis.
     on_demand: dict[Hashable, tuple[Axis, Group]] = field(default_factory=dict)
 
     #: What `set_timeout` on this family gave a group. A change through another mesh that shares
     #: the group is not inherited: it may reach only some members of a derived group.
     timeouts: dict[Group | None, timedelta] = field(default_factory=dict)
+    #: Whether its root is another family's view.
+    rerooted: bool = False
+    #: Whether it was loaded where there was no such mesh, and so is geometry alone.
+    detached: bool = False
+    #: For each axis that was checked, a group along it whose ranks do not ascend.
+    unsorted: dict[Axis, tuple[int, ...] | None] = field(default_factory=dict)
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        return self.layout.ranks
+
+    def groups(self) -> list[Group]:
+        """All that are open, each once."""
+        found = [dim.group for dim in (*self.dims, *self.derived.values())]
+        found += [group for _, group in self.on_demand.values()]
+        return [group for group in dict.fromkeys(found) if group and not group.stopped]
 
     def inherited(self, dim: Dimension) -> Choice:
         timeout = self.timeouts.get(dim.group)

@@ -1,8 +1,12 @@
 """`DeviceMesh` and `init_device_mesh`."""
 
+# mypy: disable-error-code="override"
+
 import contextlib
+import math
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,19 +15,20 @@ from meshcore._comm.communicator import Communicator
 from meshcore._comm.group import Group
 from meshcore._layout import shapes, strides
 from meshcore._layout.layout import Dim, Layout
-from meshcore._mesh import construct, views
-from meshcore._mesh.export import export
-from meshcore._mesh.family import Dimension, Family
+from meshcore._mesh import construct, refusals, views
+from meshcore._mesh.family import Dimension
+from meshcore._mesh.view import View
 from meshcore._plugins.choice import BackendArgument
-from meshcore._torch.compat import c10d, real_tensors
+from meshcore._torch.compat import real_tensors
+from meshcore._torch.mesh_adapter import called_by_torch, compiles_on_one_rank, is_traced
+from meshcore._torch.torch_mesh import TorchMesh, let_torch_load, without_groups
 from meshcore._util.settings import Timeout, as_timeout
-from meshcore._world import adopted
+from meshcore._world import adopted, teardown
 from meshcore._world.world import World
 from meshcore.errors import MeshError
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-    from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 
 
 def init_device_mesh(
@@ -49,28 +54,40 @@ def init_device_mesh(
     return object.__new__(DeviceMesh)._as_root(construct.connect_mesh(plan))
 
 
-class DeviceMesh:
+class DeviceMesh(View):
     """A grid of ranks, seen from this rank, with a connected group along each dimension.
 
+    It is a `torch.distributed.DeviceMesh`, and goes wherever that goes.
+
     The constructor takes explicit ranks, in any order and over any subset of the world, and is
-    collective over the whole world. Its keywords are those of `init_device_mesh`. A method
-    communicates only if its docstring says so. A dimension is given by name or by index.
+    collective over the whole world. Its keywords are those of `init_device_mesh`, and torch's. A
+    method communicates only if its docstring says so. A dimension is given by name or by index.
     """
 
     __module__ = "meshcore"
-    __slots__ = ("__weakref__", "_dims", "_family", "_known_layout")
+
+    def __new__(cls, *arguments: Any, _init_backend: bool = True, **keywords: Any) -> Any:
+        """A mesh with no groups has nothing for meshcore to do, and so is of torch's own class."""
+        if _init_backend:
+            return object.__new__(cls)
+        return TorchMesh(*arguments, _init_backend=False, **keywords)
 
     def __init__(
         self,
         device_type: str,
-        mesh: Any,
+        mesh: Any = None,
         *,
         mesh_dim_names: Sequence[str] | None = None,
         backend: BackendArgument = None,
         backend_override: Mapping[Any, BackendArgument] | None = None,
         timeout: Timeout | None = None,
         world: World | None = None,
+        preserve_rank_order: bool = False,  # The order is always kept.
+        _init_backend: bool = True,
+        **private: Any,
     ) -> None:
+        if private:
+            mesh = without_groups(device_type, mesh, mesh_dim_names, **private).mesh
         shape, ranks = construct.read_grid(mesh)
         plan = construct.Plan(
             device_type, shape, ranks, mesh_dim_names, backend, backend_override, timeout, world
@@ -92,38 +109,20 @@ class DeviceMesh:
         family = construct.adopt_groups(group, device_type, mesh, mesh_dim_names)
         return object.__new__(DeviceMesh)._as_root(family)
 
-    def _as_root(self, family: Family) -> "DeviceMesh":
-        self._family = family
-        self._dims = family.dims
-        self._known_layout: Layout | None = family.layout
-        return self
-
-    def _view(self, dims: views.Dims) -> "DeviceMesh":
-        if dims == self._dims:
-            return self
-        view = object.__new__(DeviceMesh)
-        view._family, view._dims, view._known_layout = self._family, dims, None
-        return view
-
     @property
     def layout(self) -> Layout:
         """The geometry alone. A sub-mesh's is that of the part which holds this rank."""
-        if self._known_layout is None:
-            axes = tuple(dim.axis for dim in self._dims)
-            self._known_layout = self._family.layout._view(
-                axes, self.mesh_dim_names, self.get_rank()
-            )
-        return self._known_layout
+        return self._own_layout
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape
 
-    @property
+    @cached_property
     def ndim(self) -> int:
         return len(self._dims)
 
-    @property
+    @cached_property
     def mesh_dim_names(self) -> tuple[str, ...] | None:
         return tuple(dim.name for dim in self._dims if dim.name) or None
 
@@ -131,7 +130,7 @@ class DeviceMesh:
     def device(self) -> torch.device:
         return self._family.device
 
-    @property
+    @cached_property
     def device_type(self) -> str:
         return self._family.device.type
 
@@ -147,16 +146,25 @@ class DeviceMesh:
 
     def size(self, dim: Dim | None = None, *, mesh_dim: Dim | None = None) -> int:
         """The number of ranks along `dim`, or in all. `mesh_dim` is torch's name for `dim`."""
-        if dim is None and mesh_dim is None:
-            return self.layout.size()
+        wanted = mesh_dim if dim is None else dim
+        if wanted is None:
+            return math.prod(self.shape)
+        if type(wanted) is int and 0 <= wanted < self.ndim:  # As DTensor asks, at every step.
+            return self.shape[wanted]
         return strides.extent(self._one(dim, mesh_dim).axis)
 
     def get_rank(self) -> int:
         """This process's rank in the world."""
+        if self._family.detached:
+            self._family.world.require_open()
         return self._family.world.rank
 
     def get_coordinate(self) -> tuple[int, ...] | None:
         """This rank's place in the mesh, or None if it has none."""
+        return self._coordinate
+
+    @cached_property
+    def _coordinate(self) -> tuple[int, ...] | None:
         return self.layout.coordinate(self.get_rank())
 
     def get_local_rank(self, dim: Dim | None = None, *, mesh_dim: Dim | None = None) -> int:
@@ -165,8 +173,12 @@ class DeviceMesh:
 
     def get_group(self, dim: Dim | None = None, *, mesh_dim: Dim | None = None) -> "ProcessGroup":
         """The torch `ProcessGroup` along `dim`."""
+        if is_traced() or compiles_on_one_rank():
+            return TorchMesh.get_group(self, mesh_dim if dim is None else dim)
         found = self._one(dim, mesh_dim)
-        self._require_installed("get_group")
+        if called_by_torch():
+            self._admit()
+        refusals.require_installed(self._family, "get_group")
         return _process_group(self._group_of(found))
 
     def get_all_groups(self) -> "list[ProcessGroup]":
@@ -184,7 +196,7 @@ class DeviceMesh:
         one, and is collective over its members. With `share=False` every call makes a separate,
         native group, for use from another thread.
         """
-        self._require_installed("get_cpu_group")
+        refusals.require_installed(self._family, "get_cpu_group")
         return _process_group(views.cpu_group_over(self._family, self._selected(dims), share=share))
 
     def __getitem__(self, dims: Dim | Sequence[Dim]) -> "DeviceMesh":
@@ -247,55 +259,29 @@ class DeviceMesh:
             family.timeouts[group] = new
             group.retimed_by.add(family)
 
-    def to_torch(self, *, allow_permuted: bool = False) -> "TorchMesh":
-        """The `torch.distributed.DeviceMesh` over the same groups, for FSDP2, DTensor and the rest.
+    def abort(self) -> None:
+        """End a root mesh's groups at once, for all who share them. It does not communicate."""
+        if self._dims != self._family.dims:
+            raise MeshError("A sub-mesh cannot be aborted. Call abort() on the mesh it came from.")
+        teardown.abort_together(self._family.groups())
 
-        It refuses a mesh whose groups' ranks do not ascend, unless `allow_permuted` is set.
+    def to_torch(self, *, allow_permuted: bool = False) -> "DeviceMesh":
+        """This mesh, once it has passed the checks that torch's tools would otherwise set off.
+
+        They refuse a mesh whose groups' ranks do not ascend, unless `allow_permuted` is set. A
+        reordered view becomes a root of its own, so that FSDP can take its outer dimensions.
         """
-        self._require_installed("to_torch")
-        exported: TorchMesh = export(
-            self._family, self._dims, self.layout, allow_permuted=allow_permuted
-        )
-        return exported
-
-    def __eq__(self, other: object) -> bool:
-        """Equal meshes have one world, layout and device type, and the same groups."""
-        if not isinstance(other, DeviceMesh):
-            return NotImplemented
-        return self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
-
-    def _identity(self) -> tuple[object, ...]:
-        return self.world, self.device_type, self.layout, *(dim.group for dim in self._dims)
+        mesh, axes = self, self._axes
+        if allow_permuted and not self._allow_permuted:
+            mesh = self._new_view(self._dims, allow_permuted=True)
+        mesh._admit("to_torch")
+        return mesh if strides.in_root_order(axes) else mesh._rerooted(self.layout, self._dims)
 
     def __repr__(self) -> str:
         detailed = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").strip().upper() == "DETAIL"
         with real_tensors():
             ranks = f", ranks={self.mesh.tolist()}" if detailed else ""
         return f"DeviceMesh({self.layout._describe()}, {self.device_type!r}{ranks})"
-
-    def __copy__(self) -> "DeviceMesh":
-        return self
-
-    def __deepcopy__(self, memo: object) -> "DeviceMesh":
-        return self
-
-    def __reduce__(self) -> Any:
-        raise MeshError(
-            "A mesh holds one rank's live groups, and cannot be pickled. Pickle mesh.layout, and "
-            "build a mesh from its shape, names and ranks. If a model holds it, give torch's tools "
-            "mesh.to_torch()."
-        )
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            hint = " torch's tools need mesh.to_torch(), not the mesh itself." * name.startswith(
-                "_"
-            )
-            raise AttributeError(f"meshcore's DeviceMesh has no attribute {name!r}.{hint}")
 
     def _one(self, dim: Dim | None, mesh_dim: Dim | None) -> Dimension:
         wanted = mesh_dim if dim is None else dim
@@ -305,7 +291,11 @@ class DeviceMesh:
 
     def _selected(self, dims: Sequence[Dim]) -> views.Dims:
         chosen = views.select(self._family, self._dims, dims) if dims else self._dims
-        self._group_of(chosen[0])
+        if self._group_of(chosen[0]).unused and len(chosen) == 1:
+            raise MeshError(
+                f"Dimension {chosen[0].name or dims!r} is 'fake', so it has no communicator. "
+                "Leave it out of backend_override."
+            )
         return chosen
 
     def _group_of(self, dim: Dimension) -> Group:
@@ -316,14 +306,8 @@ class DeviceMesh:
             )
         return dim.group
 
-    def _require_installed(self, method: str) -> None:
-        self._family.world.require_open()
-        if self._family.world.bridge is None:
-            c10d()
-            raise MeshError(
-                f"{method} needs the mesh's world to be torch's default group. Call "
-                "world.install() on all ranks first, or use comm(), which needs no such thing."
-            )
+
+let_torch_load(DeviceMesh)
 
 
 def _process_group(group: Group) -> "ProcessGroup":

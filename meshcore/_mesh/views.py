@@ -84,20 +84,23 @@ def flatten(family: Family, dims: Dims, name: str | None, backend: BackendArgume
         return dims[0]
     axis = strides.concatenate(dim.axis for dim in dims)
     parts = tuple(part for dim in dims for part in dim.parts)
-    choice = _inherited(family, dims).overridden(backend)
+    choice = _inherited(family, dims).for_dimension(backend)
     if known := family.flattened.get(name or ""):
-        other_backend = backend is not None and known.choice.overridden(backend) != known.choice
+        other_backend = known.choice.overridden(backend) not in (
+            known.choice,
+            dataclasses.replace(known.choice, real=None),
+        )
         if (known.axis, known.parts) == (axis, parts) and not other_backend:
             return known
         raise MeshError(
             f"{name!r} already stands for {quoted(known.parts)} flattened"
             f"{', with another backend' if other_backend else ''}. "
-            f"Choose a name other than {quoted(_taken_names(family, dims))}."
+            f"Choose a name other than {quoted(_taken_names(family))}."
         )
-    if name in _taken_names(family, dims):
+    if name in _taken_names(family):
         raise MeshError(
             f"{name!r} is already a dimension of this mesh. "
-            f"Choose a name other than {quoted(_taken_names(family, dims))}."
+            f"Choose a name other than {quoted(_taken_names(family))}."
         )
     members = members_along(family, axis)
     group = None
@@ -105,20 +108,19 @@ def flatten(family: Family, dims: Dims, name: str | None, backend: BackendArgume
         group = group_over(family, dims, name)
     elif members:
         group = family.open(family.request(members, choice, name or "flattened"))
-    flat = Dimension(name, axis, choice, group, parts)
+    flat = family.derived[axis, name] = Dimension(name, axis, choice, group, parts)
     if name is not None:
         family.flattened[name] = flat
     return flat
 
 
-def _taken_names(family: Family, dims: Dims) -> list[str]:
-    names = [dim.name for dim in (*family.dims, *dims) if dim.name]
-    return list(dict.fromkeys([*names, *family.flattened]))
+def _taken_names(family: Family) -> list[str]:
+    return [*(dim.name for dim in family.dims if dim.name), *family.flattened]
 
 
 def group_over(family: Family, dims: Dims, name: str | None = None) -> Group:
-    """The group along `dims`, on a rank that is in the mesh."""
-    if len(dims) == 1 and dims[0].group:
+    """The group along `dims`, on a rank that is in the mesh. It is real even if they are fake."""
+    if len(dims) == 1 and dims[0].group and not dims[0].group.unused:
         if name is not None:
             dims[0].group.add_label(f"dimension {name!r}")
         return dims[0].group
@@ -188,7 +190,7 @@ def unflatten(
             f"are not adjacent, so the shape {shape} has no form as sizes and strides. Choose "
             "sizes that split or join those parts, or build DeviceMesh from an explicit grid."
         )
-    choices = per_dimension(family.inherited(whole), backend_override, new_names, len(shape))
+    choices = per_dimension(_inherited(family, (whole,)), backend_override, new_names, len(shape))
     groups: list[Group | None] = [None] * len(shape)
     if members := members_along(family, whole.axis):
         described = f"{Layout(shape, new_names)._describe()} over {describe_ranks(members)}"
@@ -202,8 +204,36 @@ def unflatten(
         with world.collective(members, purpose, timeout, claims, only_finds=all_open) as agreement:
             groups = [world.groups.open(agreement, f"dim{i}", r) for i, r in enumerate(requests)]
     family.on_demand |= {g: (axis, g) for axis, g in zip(axes, groups, strict=True) if g}
-    pieces = (
+    pieces = [
         Dimension(name, axis, choice, group, (name,))
         for name, axis, choice, group in zip(new_names, axes, choices, groups, strict=True)
-    )
+    ]
+    family.derived |= {(piece.axis, piece.name): piece for piece in pieces}
     return (*dims[:index], *pieces, *dims[index + 1 :])
+
+
+def concatenate(parts: Sequence[tuple[Family, Dims]]) -> Dims:
+    """The dimensions of several views side by side, as a view of the first one's family."""
+    family = parts[0][0]
+    dims = tuple(dim for _, own in parts for dim in own)
+    if any(o.world is not family.world or o.ranks != family.ranks for o, _ in parts):
+        raise MeshError(
+            "Only views of one mesh can be concatenated, or of meshes that list the same ranks of "
+            "one world in the same order. Slice them all from one mesh."
+        )
+    names = shapes.as_names([dim.name for dim in dims], len(dims)) or ()
+    if not strides.independent(dim.axis for dim in dims):
+        raise _overlap(names, dims, family.dims)
+    family.derived |= {(dim.axis, dim.name): dim for dim in dims}
+    return dims
+
+
+def as_root(family: Family, dims: Dims, layout: Layout) -> Family:
+    """A family whose root has `layout`, with the groups of `dims` if this rank is in it."""
+    root = Layout(layout.shape, layout.names, layout.ranks)
+    member = root.coordinate(family.world.rank) is not None
+    own = tuple(
+        Dimension(dim.name, axis, family.inherited(dim), dim.group if member else None, (dim.name,))
+        for dim, axis in zip(dims, root._axes, strict=True)
+    )
+    return Family(family.world, family.device, family.default, root, own, rerooted=True)

@@ -120,7 +120,8 @@ def candidates(name: str | None, device_type: str) -> list[Backend]:
     backend = get_backend(name)
     if "meta" in backend.device_types:
         raise BackendUnavailableError(
-            f"The backend {backend.name!r} moves no data, and so serves only World.simulated."
+            f"The backend {backend.name!r} moves no data, and so serves only World.simulated, and "
+            "dimensions that are never used, through backend_override."
         )
     if device_type not in backend.device_types:
         raise BackendUnavailableError(

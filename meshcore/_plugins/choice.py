@@ -22,13 +22,15 @@ class Choice:
 
     name: str | None
     options: Options
+    #: Only for a dimension that was overridden as "fake": what it would have had.
+    real: "Choice | None" = None
 
     @property
     def timeout(self) -> timedelta:
         return as_timeout(self.options.timeout)
 
     def timed(self, timeout: timedelta) -> "Choice":
-        return Choice(self.name, dataclasses.replace(self.options, timeout=timeout))
+        return Choice(self.name, dataclasses.replace(self.options, timeout=timeout), self.real)
 
     def overridden(self, argument: BackendArgument) -> "Choice":
         """This choice, changed by a `backend` argument. What that leaves unsaid is inherited."""
@@ -40,6 +42,11 @@ class Choice:
             inherited = dataclasses.replace(self.options, share=options.share)
             return Choice(self.name, inherited).timed(timeout)
         return Choice(name, options).timed(timeout)
+
+    def for_dimension(self, argument: BackendArgument) -> "Choice":
+        """As `overridden`, for one dimension, which unlike a whole mesh may be fake."""
+        choice = self.overridden(argument)
+        return Choice("fake", choice.options, self) if choice.name == "fake" else choice
 
     def options_for(self, backend: Backend) -> Options:
         """The options as an instance of the backend's own class."""
@@ -57,8 +64,12 @@ def describe_options(options: Options) -> str:
 
 
 def merge(choices: Iterable[Choice], default: Choice) -> Choice:
-    """The choice for a flattened group: the common one, else `default`; the longest timeout."""
+    """The choice for a flattened group: the common one, else `default`; the longest timeout.
+
+    Fake dimensions count only if all are fake, and then as what they would have had.
+    """
     choices = list(choices)
+    choices = [c for c in choices if not c.real] or [c.real for c in choices if c.real]
     longest = max(choice.timeout for choice in choices)
     distinct = {choice.timed(longest) for choice in choices}
     return distinct.pop() if len(distinct) == 1 else default.timed(longest)
@@ -70,6 +81,9 @@ def per_dimension(
     """Each dimension's choice, given a `backend_override` argument."""
     if overrides is None:
         return [default] * ndim
+    pairs = isinstance(overrides, tuple) and all(isinstance(entry, tuple) for entry in overrides)
+    if isinstance(overrides, tuple) and pairs and len(overrides) == ndim:  # As torch's class takes.
+        overrides = dict(enumerate(overrides))
     if not isinstance(overrides, Mapping):
         raise MeshError(
             "backend_override must map dimensions to backends, such as {'dp': 'gloo'}, "
@@ -81,7 +95,7 @@ def per_dimension(
         if index in by_index:
             raise MeshError(f"backend_override gives dimension {dim!r} twice. Keep one entry.")
         by_index[index] = argument
-    return [default.overridden(by_index.get(index)) for index in range(ndim)]
+    return [default.for_dimension(by_index.get(index)) for index in range(ndim)]
 
 
 def read_backend_argument(argument: BackendArgument) -> tuple[str | None, Options]:

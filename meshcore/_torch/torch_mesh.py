@@ -1,18 +1,29 @@
-"""Building `torch.distributed.DeviceMesh` objects around groups that already exist."""
+"""torch's own mesh class, its layouts, and the caches in which DTensor keeps meshes."""
 
 import gc
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from meshcore._layout.strides import Axis
-from meshcore._torch.compat import RELEASE, real_tensors, uses_private_names
+from meshcore._torch.compat import RELEASE, has_distributed, real_tensors, uses_private_names
+
+if TYPE_CHECKING or has_distributed():
+    from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+else:
+
+    class TorchMesh:
+        """A torch without distributed has no mesh to derive from."""
 
 
-def _torch_layout(axes: Sequence[Axis]) -> Any:
+__all__ = ["TorchMesh"]
+
+
+@uses_private_names
+def torch_layout(axes: Sequence[Axis]) -> Any:
     module = importlib.import_module("torch.distributed._mesh_layout")
     sizes, strides = [], []
     for axis in axes:
@@ -24,56 +35,37 @@ def _torch_layout(axes: Sequence[Axis]) -> Any:
     return module._MeshLayout(list(map(module._FlatLayout, sizes, strides)))
 
 
-@uses_private_names
-def build(
-    device_type: str,
-    axes: Sequence[Axis],
-    names: tuple[str, ...] | None,
-    group_names: list[Any],
-    groups: Mapping[str, Any],
-    *,
-    ranks: Sequence[int] = (),
-    root: Any = None,
-    permuted: bool = False,
-) -> Any:
-    """A root over `ranks`, or a view of `root`. A rank outside the mesh has no groups."""
-    from torch.distributed.device_mesh import DeviceMesh
-
-    extra: dict[str, Any] = {}
-    if RELEASE >= (2, 16):  # From here on, torch can make its own groups in the mesh's order.
-        extra["preserve_rank_order"] = permuted if root is None else root._preserve_rank_order
+def without_groups(device_type: str, grid: Any, names: Any, **private: Any) -> TorchMesh:
+    """What torch's constructor makes of `_init_backend=False` and its other private arguments."""
     with real_tensors():
-        mesh = DeviceMesh(
-            device_type,
-            mesh_dim_names=names,
-            _layout=_torch_layout(axes),
-            _rank_map=torch.tensor(ranks, dtype=torch.int) if root is None else root._rank_map,
-            _root_mesh=root,
-            _init_backend=False,
-            **extra,
-        )
-    mesh._dim_group_names = group_names
-    (mesh if root is None else root)._pg_registry.update(groups)
-    return mesh
+        return TorchMesh(device_type, grid, mesh_dim_names=names, _init_backend=False, **private)
+
+
+def live_meshes_use(name: str | None, group_name: str) -> bool:
+    """Whether a mesh of torch's own class is still in use that has this group in this dimension."""
+    clear_dtensor_caches()
+    gc.collect()
+    for found in gc.get_objects():
+        if type(found) is TorchMesh:
+            names = found.mesh_dim_names or [None] * found.ndim
+            groups = getattr(found, "_dim_group_names", ())
+            if (name, group_name) in zip(names, groups, strict=False):
+                return True
+    return False
 
 
 @uses_private_names
-def record_flattened(root: Any, name: str, flattened: Any) -> None:
-    """Let torch slice `root` by `name`, and reuse the group where it would make its own."""
-    if RELEASE < (2, 13) and name not in root._flatten_mapping:
-        # There `_flatten` knows a layout again only in the very form that it would give it.
-        layout = flattened._layout.coalesce()
-        layout = layout.nest() if len(layout) > 1 else layout
-        facts = {**vars(flattened), "_layout": layout, "_hash": None}
-        flattened = object.__new__(type(flattened))
-        vars(flattened).update(facts)
-    root._flatten_mapping.setdefault(name, flattened)
+def let_dynamo_trace_subclasses() -> None:
+    """torch 2.11's compiler knows a mesh by its exact class. Later ones take subclasses."""
+    if RELEASE < (2, 12):
+        variables = importlib.import_module("torch._dynamo.variables.distributed")
+        is_mesh = staticmethod(lambda value: issubclass(type(value), TorchMesh))
+        variables.DeviceMeshVariable.is_device_mesh = is_mesh
 
 
-@uses_private_names
-def release_group(root: Any, name: str) -> None:
-    """Stop a mesh that outlives a group from keeping its threads and sockets alive."""
-    root._pg_registry.pop(name, None)
+def let_torch_load(kind: type) -> None:
+    """Under `weights_only=True`."""
+    torch.serialization.add_safe_globals([kind])
 
 
 @uses_private_names
@@ -89,8 +81,3 @@ def clear_dtensor_caches() -> None:
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute.clear_redistribute_planner_cache()
     _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
-
-
-def drop_unused_meshes() -> None:
-    clear_dtensor_caches()
-    gc.collect()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from meshcore._comm.builtin_backends import UnusedBackend
 from meshcore._comm.connections import connect
 from meshcore._comm.connections.base import Connection
 from meshcore._comm.connections.native import StreamConnection
@@ -142,6 +143,8 @@ class GroupCache:
         """The backends that may serve `choice`, best first."""
         if self._simulated:
             return [catalog.get_backend("fake")]
+        if choice.real:
+            return [UnusedBackend(device_type)]
         return catalog.candidates(choice.name, device_type)
 
     def claims(self, choice: Choice, device_type: str, of: str) -> dict[str, str]:

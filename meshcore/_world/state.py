@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -69,6 +69,8 @@ class WorldState:
         #: What any further use raises.
         self.refusal: ClosedError | None = None
         self.on_close: list[Callable[[], object]] = []
+        #: What the layer of meshes keeps for each world.
+        self.meshes: Any = None
         self._agreements_held: Counter[str] = Counter()
         self._padding = 0
         self._joined = origin.simulated

@@ -54,7 +54,7 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
             orderly = not abort and _ends_in_time(shut_down, seconds)
         finally:
             if not orderly:
-                _abort([*groups, *(bridge.end(abort=True) if bridge else ())])
+                abort_together([*groups, *(bridge.end(abort=True) if bridge else ())])
                 for group in groups:
                     group.refusal = state.refusal
         if client and diagnoser.responder:
@@ -67,7 +67,7 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
 
 def discard(groups: Sequence[Group]) -> None:
     if groups:
-        _abort([group for group in groups if not group.stopped])
+        abort_together([group for group in groups if not group.stopped])
         _close(groups)
 
 
@@ -82,7 +82,7 @@ def _ends_in_time(shut_down: Callable[[], None], seconds: float) -> bool:
     return cause is None
 
 
-def _abort(groups: Sequence[Any]) -> None:
+def abort_together(groups: Sequence[Any]) -> None:
     """All at once, since one NCCL communicator's abort can wait for another's kernel."""
     with contextlib.closing(ThreadPool("abort")) as threads:
         aborts, deadline = [threads.submit(g.abort) for g in groups], Deadline(_BACKEND_PATIENCE)
@@ -119,7 +119,8 @@ def _keep_store_up(
         if not deadline.remaining or (verdict and remaining <= set(verdict.ranks)):
             break
         if deadline.elapsed > _WAKE_PEERS_AFTER:
-            _abort(groups)  # Ranks that wait for this one would keep it here until their timeout.
+            # Ranks that wait for this one would keep it here until their timeout.
+            abort_together(groups)
             groups = []
         if deadline.seconds > _STORE_LINGER:
             deadline.log_waiting(lambda: f"to close the store, for {name_ranks(remaining)}")

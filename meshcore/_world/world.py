@@ -73,10 +73,11 @@ class World:
     @property
     def communicators(self) -> list[Communicator]:
         """The communicators that are open now, each once."""
-        return [group.communicator for group in self._state.groups.all() if not group.refusal]
+        groups = self._state.groups.all()
+        return [group.communicator for group in groups if not (group.refusal or group.unused)]
 
     def install(self) -> None:
-        """Become torch's default group, which `get_group` and `to_torch` need. Collective.
+        """Become torch's default group, which `get_group` and torch's tools need. Collective.
 
         Meshes that are given no world then use this one.
         """

@@ -58,7 +58,7 @@ def check_ddp(trial: Trial) -> None:
 
 
 def check_fsdp(trial: Trial) -> None:
-    model: Any = fully_shard(small_model(trial.device), mesh=trial.mesh().to_torch())
+    model: Any = fully_shard(small_model(trial.device), mesh=trial.mesh())
     train(model, trial.rank, trial.size, trial.device)
     require_trained_alike(model, "FSDP2")
 
@@ -81,14 +81,14 @@ def check_premul_sum(trial: Trial) -> None:
 
 def check_fsdp_with_tp(trial: Trial) -> None:
     mesh = _two_by_rest(trial)
-    model = split_across(small_model(trial.device), mesh["tp"].to_torch())
-    fully_shard(model, mesh=mesh["dp"].to_torch())
+    model = split_across(small_model(trial.device), mesh["tp"])
+    fully_shard(model, mesh=mesh["dp"])
     train(model, mesh.get_local_rank("dp"), mesh.size("dp"), trial.device)
     require_trained_alike(model, "FSDP2 with tensor parallelism")
 
 
 def check_dtensor(trial: Trial) -> None:
-    mesh = _two_by_rest(trial).to_torch()
+    mesh = _two_by_rest(trial)
     whole = batch(0, rows=11).to(trial.device)
     t = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
     for placements in ([Shard(1), Shard(0)], [Replicate(), Shard(1)], [Shard(0), Shard(0)]):
@@ -131,13 +131,13 @@ def check_objects(trial: Trial) -> None:
 def _check_checkpoint(trial: Trial, *, in_background: bool) -> None:
     flat, whole = trial.mesh(), batch(0, rows=11).to(trial.device)
     folder = trial.folder / f"checkpoint-{in_background}"
-    state = {"t": distribute_tensor(whole, flat.to_torch(), [Shard(0)])}
+    state = {"t": distribute_tensor(whole, flat, [Shard(0)])}
     if in_background:
         group = flat.get_cpu_group(share=False)
         dcp.async_save(state, checkpoint_id=folder, process_group=group).result()  # type: ignore[union-attr]
     else:
         dcp.save(state, checkpoint_id=folder, process_group=flat.get_group())
-    other = _two_by_rest(trial).to_torch()
+    other = _two_by_rest(trial)
     loaded = {"t": distribute_tensor(torch.zeros_like(whole), other, [Shard(1), Shard(0)])}
     dcp.load(loaded, checkpoint_id=folder, process_group=flat.get_group())
     require_close(loaded["t"].full_tensor(), whole, "a checkpoint loaded on another mesh shape")
@@ -156,7 +156,7 @@ def check_async_checkpoint(trial: Trial) -> None:
 
 def check_compile(trial: Trial) -> None:
     mesh = trial.mesh(names=("compiled",), timeout=150)  # Ranks may finish compiling far apart.
-    model = split_across(small_model(trial.device), mesh.to_torch())
+    model = split_across(small_model(trial.device), mesh)
     compiled: Any = torch.compile(model, fullgraph=True, backend="aot_eager")
     train(compiled, device=trial.device)
     require_trained_alike(model, "torch.compile")

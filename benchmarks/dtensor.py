@@ -1,0 +1,48 @@
+"""DTensor operations on a meshcore mesh, beside the same on torch's.
+
+The backend is torch's fake one, so that only the work that a mesh can change is timed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from timing import medians
+from torch.distributed.device_mesh import init_device_mesh as torch_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import meshcore
+
+
+def operations(mesh: Any) -> dict[str, Callable[[], object]]:
+    local, rows = torch.ones(8, 8), [Shard(0), Replicate()]
+    a = DTensor.from_local(local, mesh, rows)
+    b = DTensor.from_local(local, mesh, [Replicate(), Shard(1)])
+    # Slicing twice gives two objects, which DTensor then has to compare.
+    c, d = (DTensor.from_local(local, mesh["tp"], [Shard(0)]) for _ in range(2))
+    return {
+        "add": lambda: a + a,
+        "add, on two slices": lambda: c + d,
+        "matmul": lambda: a @ b,
+        "from_local": lambda: DTensor.from_local(local, mesh, rows),
+        "redistribute": lambda: b.redistribute(mesh, rows).to_local() + 0,
+        "full_tensor": lambda: c.full_tensor() + 0,
+    }
+
+
+def main() -> None:
+    meshcore.World.simulated(8).install()
+    ours, theirs = (
+        operations(make("cpu", (4, 2), mesh_dim_names=("dp", "tp")))
+        for make in (meshcore.init_device_mesh, torch_mesh)
+    )
+    for name in ours:
+        found = medians({"ours": ours[name], "theirs": theirs[name]}, 61, 200)
+        print(
+            f"{name}: {1e6 * found['ours']:.1f} us against {1e6 * found['theirs']:.1f} "
+            f"({found['ours'] / found['theirs']:.2f}x)"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""A mesh's stored form, which is plain values only, so that `torch.load` trusts it."""
+
+import functools
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from meshcore._layout.layout import Layout
+from meshcore._layout.strides import Axis
+from meshcore._mesh.family import Dimension, Family
+from meshcore._mesh.registry import MeshRegistry, describe_backends
+from meshcore._mesh.views import Dims
+from meshcore._world.state import WorldState
+from meshcore._world.world import World, state_of
+from meshcore.errors import MeshError
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Saved:
+    device_type: str
+    root_shape: tuple[int, ...]
+    root_names: tuple[str, ...] | None
+    #: None if they count from 0.
+    root_ranks: tuple[int, ...] | None
+    root_backends: str
+    #: Each dimension's sizes and strides within the root, and its name.
+    dims: tuple[tuple[Axis, str | None], ...]
+    allow_permuted: bool
+    #: The saver's rank, whose part of the root a sub-mesh shows when it is loaded with no job.
+    rank: int
+    #: Not read back. torch's compile cache takes its keys from pickles, and its code names groups.
+    groups: tuple[str, ...]
+
+
+def save(family: Family, dims: Dims, *, allow_permuted: bool) -> dict[str, Any]:
+    root = family.layout
+    saved = Saved(
+        family.device.type,
+        root.shape,
+        root.names,
+        root._table.listed,
+        describe_backends(family),
+        tuple((dim.axis, dim.name) for dim in dims),
+        allow_permuted,
+        family.world.rank,
+        tuple(dim.group.name for dim in dims if dim.group),
+    )
+    return {"format": _FORMAT, **asdict(saved)}
+
+
+def load(state: dict[str, Any]) -> tuple[Family, Dims, bool]:
+    """This rank's view of the same mesh in the default world, or else the geometry alone."""
+    if state["format"] != _FORMAT:
+        raise MeshError(
+            f"This mesh was pickled in format {state['format']}, and this meshcore reads "
+            f"format {_FORMAT}. Upgrade torch-meshcore."
+        )
+    saved = Saved(**{name: value for name, value in state.items() if name != "format"})
+    root = Layout(saved.root_shape, saved.root_names, saved.root_ranks)
+    return *(_attached(saved, root) or _detached(saved, root)), saved.allow_permuted
+
+
+def _attached(saved: Saved, root: Layout) -> tuple[Family, Dims] | None:
+    if (world := WorldState.default) is None:
+        return None
+    family = MeshRegistry.of(world).recall(saved.device_type, root, saved.root_backends)
+    if family is None:
+        return None
+    known = family.derived | {(dim.axis, dim.name): dim for dim in family.dims}
+    if tuple((dim.axis, dim.name) for dim in family.dims) == saved.dims:
+        return family, family.dims
+    return (
+        (family, tuple(known[dim] for dim in saved.dims)) if known.keys() >= {*saved.dims} else None
+    )
+
+
+def _detached(saved: Saved, root: Layout) -> tuple[Family, Dims]:
+    world = _no_world(saved.rank)
+
+    def without_groups(dims: Any) -> Dims:
+        return tuple(Dimension(name, axis, world.choice, None, (name,)) for axis, name in dims)
+
+    own = without_groups(zip(root._axes, root.names or [None] * root.ndim, strict=True))
+    family = Family(world, torch.device(saved.device_type), world.choice, root, own, detached=True)
+    return family, without_groups(saved.dims)
+
+
+@functools.cache
+def _no_world(rank: int) -> WorldState:
+    world = state_of(World.simulated(rank + 1, rank))
+    world.refusal = MeshError(
+        "This mesh was loaded when the job had no such mesh, so it has a shape but no rank and no "
+        "groups. Make the mesh, and its flattened and unflattened views, before loading. Or take "
+        "the saved part of a DTensor with to_local()."
+    )
+    return world

@@ -1,0 +1,154 @@
+"""Meshes with which torch could go wrong give right results, or are refused when it reads them."""
+
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed import _functional_collectives as funcol
+from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import meshcore
+from meshcore import ClosedError, DeviceMesh, MeshError, init_device_mesh
+from meshcore.testing._tools import require_trained_alike, small_model, split_across, train
+from support.plugins import OtherGloo, register
+from support.ranks import on_ranks, run
+
+pytestmark = pytest.mark.bridge
+
+NAMES = ("dp", "tp")
+#: The ways in which torch first meets a 1-D mesh.
+USES = [
+    lambda mesh: distribute_tensor(torch.ones(4), mesh, [Shard(0)]),
+    lambda mesh: DTensor.from_local(torch.ones(4), mesh, [Shard(0)]).full_tensor(),
+    lambda mesh: fully_shard(small_model(), mesh=mesh),
+    lambda mesh: split_across(small_model(), mesh),
+    lambda mesh: funcol.all_reduce(torch.ones(1), "sum", mesh),
+    lambda mesh: mesh.to_torch(),
+]
+
+
+def test_permuted_meshes(tmp_path, backend):
+    def main(rank):
+        whole = torch.arange(4.0)
+        backwards = DeviceMesh("cpu", [3, 2, 1, 0])
+        square = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
+        half_sorted = DeviceMesh("cpu", [[0, 1], [3, 2]], mesh_dim_names=("a", "b"))
+        train(model := fully_shard(small_model(), mesh=half_sorted["a"]), rank // 2, 2)
+        require_trained_alike(model, "the ascending dimension of a permuted mesh")
+        with pytest.raises(MeshError, match="do not ascend"):
+            fully_shard(small_model(), mesh=backwards, reshard_after_forward=2)
+        for mesh in (backwards, square["tp", "dp"]._flatten(), half_sorted["b"]):
+            mesh.comm().barrier()
+            for use in USES:
+                with pytest.raises(MeshError, match=r"do not ascend.*allow_permuted=True"):
+                    use(mesh)
+            allowed = mesh.to_torch(allow_permuted=True)
+            t = distribute_tensor(whole, allowed, [Replicate()]).redistribute(allowed, [Shard(0)])
+            assert torch.equal(t.to_local(), whole.chunk(mesh.size())[mesh.get_local_rank()])
+            assert t.full_tensor().tolist() == [0, 1, 2, 3]
+
+        saved = distribute_tensor(whole, backwards.to_torch(allow_permuted=True), [Shard(0)])
+        dcp.save({"t": saved}, checkpoint_id=tmp_path)
+        loaded = {"t": distribute_tensor(torch.zeros(4), square, [Shard(0), Shard(0)])}
+        dcp.load(loaded, checkpoint_id=tmp_path)
+        assert loaded["t"].full_tensor().tolist() == [0, 1, 2, 3]
+
+        dp, tp = half_sorted["a"], half_sorted["b"]
+        with pytest.raises(MeshError, match="do not ascend"):
+            fully_shard(split_across(small_model(), tp), mesh=dp)
+
+    run(4, main)
+
+
+@on_ranks(4)
+def test_a_reordered_view_is_right_with_dtensor(rank):
+    square = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
+    square._flatten()  # DTensor would gather over this at once, were it in the right order.
+    whole = torch.arange(8.0)
+    for mesh in (square["tp", "dp"], square, square["tp", "dp"].to_torch()):
+        t = distribute_tensor(whole, mesh, [Shard(0), Shard(0)])
+        outer, inner = mesh.get_coordinate()
+        assert torch.equal(t.to_local(), whole.view(2, 2, 2)[outer, inner])
+        assert torch.equal((t * 2).full_tensor(), whole * 2)
+        assert t.sum().full_tensor().item() == 28
+
+
+def doubled_over(mesh):
+    t = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)]) * 2
+    assert t.full_tensor().tolist() == [0, 2, 4, 6]
+    return t.device_mesh.get_group()
+
+
+@pytest.mark.usefixtures("backend")
+@on_ranks(4)
+def test_dtensor_after_a_restart(rank):
+    for timeout in (20, 21):  # The groups differ, and torch's meshes compare equal.
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES, timeout=timeout)
+        assert doubled_over(mesh["tp"]) is mesh.get_group("tp")
+        meshcore.shutdown()
+
+
+@on_ranks(2)
+def test_twin_meshes_each_keep_their_own_groups(rank):
+    register(OtherGloo())
+    first = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+    twin = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",), backend="other")
+    theirs = TorchMesh("cpu", [0, 1], mesh_dim_names=("dp",), backend_override=(("gloo", None),))
+    for mesh in (first, twin, theirs, twin, first):
+        assert doubled_over(mesh) is mesh.get_group()
+
+
+@on_ranks(4)
+def test_twins_under_fsdp_with_tp_are_refused_while_both_are_in_use(rank):
+    def trained_on(mesh):
+        dp, tp = (mesh[name] for name in mesh.mesh_dim_names)
+        train(model := fully_shard(split_across(small_model(), tp), mesh=dp), rank // 2, 2)
+        require_trained_alike(model, "FSDP2 with TP")
+        for joint in (model[0].weight.device_mesh, (model[0].weight * 2).device_mesh):
+            assert joint.get_all_groups() == mesh.get_all_groups()
+        return model
+
+    register(OtherGloo())
+    first = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
+    twin = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES, backend="other")
+    in_use = trained_on(first)
+    with pytest.raises(MeshError, match="DTensor cannot tell the two apart"):
+        trained_on(twin)
+    trained_on(init_device_mesh("cpu", (2, 2), mesh_dim_names=("x", "y"), backend="other"))
+    del in_use
+    gc.collect()
+    trained_on(twin)
+
+
+@on_ranks(2)
+def test_a_world_that_is_not_installed_or_is_closed(rank):
+    dist.init_process_group("gloo")
+    store = dist.PrefixStore("apart", dist.distributed_c10d._get_default_store())
+    with meshcore.World(store, rank, 2) as world:
+        apart = init_device_mesh("cpu", (2,), world=world)
+        apart.comm().barrier()
+        for use in USES:
+            with pytest.raises(MeshError, match=r"Call world\.install\(\)"):
+                use(apart)
+    dist.destroy_process_group()
+
+
+@on_ranks(4)
+def test_tensors_of_a_closed_world_keep_their_values_but_do_not_communicate(rank):
+    old = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
+    model = fully_shard(split_across(small_model(), old["tp"]), mesh=old["dp"])
+    tensors = [distribute_tensor(torch.ones(4), old["dp"], [Shard(0)]), model[0].bias.detach()]
+    meshcore.shutdown()
+    new = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
+    for use in USES:
+        with pytest.raises(ClosedError, match="closed"):
+            use(old["dp"])
+    assert (tensors[0] * 2).to_local().tolist() == [2, 2]
+    for t in tensors:
+        with pytest.raises((ClosedError, RuntimeError)):
+            t.full_tensor()
+    assert doubled_over(new["dp"]) is new.get_group("dp")
