@@ -19,7 +19,7 @@ def operations(mesh: Any) -> dict[str, Callable[[], object]]:
     a = DTensor.from_local(local, mesh, rows)
     b = DTensor.from_local(local, mesh, [Replicate(), Shard(1)])
     # Slicing twice gives two objects, which DTensor then has to compare.
-    c, d = (DTensor.from_local(local, mesh["tp"], [Shard(0)]) for _ in range(2))
+    c, d = (DTensor.from_local(local, mesh[mesh.mesh_dim_names[1]], [Shard(0)]) for _ in "cd")
     return {
         "add": lambda: a + a,
         "add, on two slices": lambda: c + d,
@@ -32,10 +32,9 @@ def operations(mesh: Any) -> dict[str, Callable[[], object]]:
 
 def main() -> None:
     meshcore.World.simulated(8).install()
-    ours, theirs = (
-        operations(make("cpu", (4, 2), mesh_dim_names=("dp", "tp")))
-        for make in (meshcore.init_device_mesh, torch_mesh)
-    )
+    # With the same names the two would hash alike, and slow each other in DTensor's caches.
+    ours = operations(meshcore.init_device_mesh("cpu", (4, 2), mesh_dim_names=("a", "b")))
+    theirs = operations(torch_mesh("cpu", (4, 2), mesh_dim_names=("x", "y")))
     for name in ours:
         found = medians({"ours": ours[name], "theirs": theirs[name]}, 61, 200)
         print(

@@ -99,12 +99,12 @@ def test_every_call_that_torchs_signatures_take_is_taken():
 
 def test_private_attributes_and_methods_give_what_torchs_give(pair):
     def described(mesh):
-        names = "_rank _device_type _mesh_dim_names _flatten_rank_map _coordinate_on_dim _layout"
+        names = "_rank _device_type _mesh_dim_names _flatten_rank_map _coordinate_on_dim"
         values = [getattr(mesh, name) for name in names.split()]
         members = [dist.get_process_group_ranks(group) for group in mesh.get_all_groups()]
         assert mesh._dim_group_names == [group.group_name for group in mesh.get_all_groups()]
         assert set(mesh._dim_group_names) <= set(mesh._get_root_mesh()._pg_registry)
-        return values, mesh._rank_map.tolist(), members
+        return values, mesh._layout.remap_to_tensor(mesh._rank_map).tolist(), members
 
     def derived(mesh):
         mesh["pp", "dp"]._create_flatten_mesh("outer")

@@ -141,14 +141,15 @@ def test_a_world_that_is_not_installed_or_is_closed(rank):
 def test_tensors_of_a_closed_world_keep_their_values_but_do_not_communicate(rank):
     old = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
     model = fully_shard(split_across(small_model(), old["tp"]), mesh=old["dp"])
-    tensors = [distribute_tensor(torch.ones(4), old["dp"], [Shard(0)]), model[0].bias.detach()]
+    t = distribute_tensor(torch.ones(4), old["dp"], [Shard(0)])
     meshcore.shutdown()
+    with pytest.raises((ValueError, RuntimeError), match="process group"):  # The mesh is torch's.
+        model[0].bias.full_tensor()
     new = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
     for use in USES:
         with pytest.raises(ClosedError, match="closed"):
             use(old["dp"])
-    assert (tensors[0] * 2).to_local().tolist() == [2, 2]
-    for t in tensors:
-        with pytest.raises((ClosedError, RuntimeError)):
-            t.full_tensor()
+    assert (t * 2).to_local().tolist() == [2, 2]
+    with pytest.raises(ClosedError):
+        t.full_tensor()
     assert doubled_over(new["dp"]) is new.get_group("dp")

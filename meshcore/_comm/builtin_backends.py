@@ -43,7 +43,8 @@ class FakeBackend(NativeBackend):
     """No peers and no traffic, for simulated worlds. Results have the right shapes only."""
 
     name = "fake"
-    device_types = named_only_device_types = ("cpu", "cuda", "xpu", "meta")
+    device_types: tuple[str, ...] = ("cpu", "cuda", "xpu", "meta")
+    named_only_device_types = device_types
     priority = -2000
     shares_devices = True
     pollable_operations = frozenset(name for name in vars(Transport) if not name.startswith("_"))

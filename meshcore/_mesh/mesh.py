@@ -21,7 +21,7 @@ from meshcore._mesh.view import View
 from meshcore._plugins.choice import BackendArgument
 from meshcore._torch.compat import real_tensors
 from meshcore._torch.mesh_adapter import called_by_torch, compiles_on_one_rank, is_traced
-from meshcore._torch.torch_mesh import TorchMesh, let_torch_load, without_groups
+from meshcore._torch.torch_mesh import TorchMesh, introduce_to_torch, without_groups
 from meshcore._util.settings import Timeout, as_timeout
 from meshcore._world import adopted, teardown
 from meshcore._world.world import World
@@ -307,7 +307,7 @@ class DeviceMesh(View):
         return dim.group
 
 
-let_torch_load(DeviceMesh)
+introduce_to_torch(DeviceMesh)
 
 
 def _process_group(group: Group) -> "ProcessGroup":

@@ -4,12 +4,11 @@
 that only calls `init_device_mesh` does not come here, and so does not pay for it.
 """
 
-import importlib
-
 from meshcore._mesh.mesh import DeviceMesh
 from meshcore._torch.compat import has_distributed
+from meshcore._torch.torch_mesh import let_torch_load_dtensors
 
 __all__ = ["DeviceMesh"]
 
 if has_distributed():
-    importlib.import_module("torch.distributed.tensor")
+    let_torch_load_dtensors()

@@ -57,7 +57,7 @@ def require_no_twin(family: Family, dims: Dims) -> None:
             continue
         known = lent.setdefault((family.ranks, family.device.type, dim.axis, dim.name), set())
         twins = {other for other in known if other is not group and not _was_retimed(other, group)}
-        if any(torch_mesh.live_meshes_use(dim.name, twin.name) for twin in twins):
+        if any(torch_mesh.live_dtensors_use(dim.name, twin.name) for twin in twins):
             raise MeshError(
                 f"A torch mesh that is still in use, such as that of FSDP with TP, has the same "
                 f"ranks and the same dimension {dim.name!r} as this one, but another group (that "

@@ -12,7 +12,7 @@ from meshcore._mesh.registry import Geometry, MeshRegistry
 from meshcore._mesh.views import Dims
 from meshcore._torch.compat import has_distributed
 from meshcore._torch.mesh_adapter import MeshAdapter
-from meshcore._torch.torch_mesh import TorchMesh, let_dynamo_trace_subclasses
+from meshcore._torch.torch_mesh import TorchMesh
 
 
 class View(MeshAdapter):
@@ -84,7 +84,8 @@ class View(MeshAdapter):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._family, self._dims, self._allow_permuted = pickling.load(state)
         if self._dims != self._family.dims:
-            root = self._root = object.__new__(type(self))
+            root: Any = object.__new__(type(self))
+            self._root = root
             root._family, root._dims = self._family, self._family.dims
 
     @property
@@ -101,11 +102,9 @@ class View(MeshAdapter):
         for dim in self._dims:
             if dim.group:
                 dim.group.require_sound()
-        if not self._admitted:
-            if not self._allow_permuted:
-                refusals.require_ascending(self._family, self._dims)
-            let_dynamo_trace_subclasses()
-            self._admitted = True
+        if not (self._admitted or self._allow_permuted):
+            refusals.require_ascending(self._family, self._dims)
+        self._admitted = True
 
     def _admitted_root(self) -> Self | None:
         """What torch does with a view is not refused for the sake of the root's other groups."""

@@ -41,31 +41,34 @@ def without_groups(device_type: str, grid: Any, names: Any, **private: Any) -> T
         return TorchMesh(device_type, grid, mesh_dim_names=names, _init_backend=False, **private)
 
 
-def live_meshes_use(name: str | None, group_name: str) -> bool:
-    """Whether a mesh of torch's own class is still in use that has this group in this dimension."""
+def live_dtensors_use(name: Any, group_name: str) -> bool:
+    """Whether a DTensor lives on a mesh of torch's own class with this group in this dimension."""
+    from torch.distributed.tensor import DTensor
+
     clear_dtensor_caches()
     gc.collect()
     for found in gc.get_objects():
-        if type(found) is TorchMesh:
-            names = found.mesh_dim_names or [None] * found.ndim
-            groups = getattr(found, "_dim_group_names", ())
-            if (name, group_name) in zip(names, groups, strict=False):
+        if issubclass(type(found), DTensor) and type(mesh := found.device_mesh) is TorchMesh:
+            groups = getattr(mesh, "_dim_group_names", ())
+            if (name, group_name) in zip(mesh.mesh_dim_names or (), groups, strict=False):
                 return True
     return False
 
 
-@uses_private_names
-def let_dynamo_trace_subclasses() -> None:
-    """torch 2.11's compiler knows a mesh by its exact class. Later ones take subclasses."""
-    if RELEASE < (2, 12):
+def introduce_to_torch(subclass: type) -> None:
+    """To `torch.load`, and to 2.11's compiler, which knows a mesh by its exact class."""
+    torch.serialization.add_safe_globals([subclass])
+    if RELEASE < (2, 12) and has_distributed():
         variables = importlib.import_module("torch._dynamo.variables.distributed")
         is_mesh = staticmethod(lambda value: issubclass(type(value), TorchMesh))
         variables.DeviceMeshVariable.is_device_mesh = is_mesh
 
 
-def let_torch_load(kind: type) -> None:
-    """Under `weights_only=True`."""
-    torch.serialization.add_safe_globals([kind])
+@uses_private_names
+def let_torch_load_dtensors() -> None:
+    """The import does it, but on 2.11 not for the placement that FSDP2 with TP uses."""
+    placements = importlib.import_module("torch.distributed.tensor.placement_types")
+    torch.serialization.add_safe_globals([placements._StridedShard])
 
 
 @uses_private_names

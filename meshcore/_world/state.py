@@ -28,7 +28,7 @@ from meshcore._world import devices, process_exit, teardown
 from meshcore._world.group_cache import GroupCache, Request, Stale
 from meshcore._world.torch_bridge import TorchBridge, choice_for_torch
 from meshcore.backend import Options
-from meshcore.errors import ClosedError, MeshError
+from meshcore.errors import ClosedError, MeshcoreError, MeshError
 
 if TYPE_CHECKING:
     from meshcore._world.world import World
@@ -67,7 +67,7 @@ class WorldState:
         self.groups = GroupCache(self.diagnoser, simulated=origin.simulated, checked=checked)
         self.bridge: TorchBridge | None = None
         #: What any further use raises.
-        self.refusal: ClosedError | None = None
+        self.refusal: MeshcoreError | None = None
         self.on_close: list[Callable[[], object]] = []
         #: What the layer of meshes keeps for each world.
         self.meshes: Any = None
