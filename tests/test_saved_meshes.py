@@ -81,6 +81,39 @@ def test_the_parameters_of_fsdp_with_tp_load_into_the_same_job(folder):
     run(4, main)
 
 
+@pytest.mark.parametrize("timeout", [40, 31], ids=["same group names", "other group names"])
+def test_tensors_that_were_saved_on_a_mesh_of_torchs_class_load(timeout):
+    def save(rank):
+        ours = views()["root"]
+        theirs = TorchMesh.from_group(ours.get_all_groups(), "cpu", ours.mesh, mesh_dim_names=NAMES)
+        t = sharded(theirs)
+        theirs._hash = 1  # Each interpreter hashes strings in its own way.
+        return pickle.dumps(t)
+
+    def load(rank):
+        meshcore.init(timeout=timeout)
+        t = (sharded(views()["root"]) * 0).copy_(pickle.loads(saved[rank]))
+        assert torch.equal(t.full_tensor(), WHOLE)
+
+    saved = run(4, save)
+    run(4, load)
+
+
+def test_a_mesh_is_loaded_as_the_one_that_works_and_has_the_view():
+    def main(rank):
+        failed = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES, timeout=31)
+        saved = pickle.dumps(failed)
+        dist.barrier()
+        failed.abort()
+        meshes = views()
+        assert pickle.loads(saved) == meshes["root"]
+        meshes["flat"]._unflatten(0, (1, 4), ("a", "b"), backend_override={"b": "fake"})
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
+        assert pickle.loads(pickle.dumps(meshes)) == meshes
+
+    run(4, main)
+
+
 def test_with_no_job_the_local_part_is_there_but_no_rank(folder):
     python(f"""
 import pytest, torch

@@ -197,8 +197,18 @@ def test_fake_dimensions(backend):
         assert mesh["cp"].get_local_rank() == mesh.get_group("cp").rank() == rank // 2
         with pytest.raises(MeshError, match="'cp' is 'fake', so it has no communicator"):
             mesh.comm("cp")
-        with pytest.raises(RuntimeError, match="FakeProcessGroup"):
-            summed(mesh["cp"])
+        cp, peer, t = mesh.get_group("cp"), rank ^ 2, torch.arange(2.0)
+        for call in (
+            lambda: summed(mesh["cp"]),
+            lambda: dist.send(t, peer, cp),
+            lambda: dist.batch_isend_irecv([dist.P2POp(dist.irecv, t, peer, cp)]),
+        ):
+            with pytest.raises(MeshError, match=r"dimension 'cp'.* is 'fake'"):
+                call()
+        alone = mesh["dp"]._unflatten(0, (1, 1), ("x", "y"), backend_override={"x": "fake"})["x"]
+        assert distribute_tensor(t, alone, [Shard(0)]).full_tensor().tolist() == [0, 1]
+        dist.all_gather_into_tensor(out := torch.full((2,), -1.0), t, alone.get_group())
+        assert out.tolist() == [0, 1]
         for dims, expected in ((("dp", "cp"), 2 + rank % 2 * 2), (("cp", "tp"), 6)):
             flat = mesh[dims]._flatten()
             assert (flat.comm().backend, summed(flat)) == (backend, expected)
@@ -257,3 +267,31 @@ def test_compiled_code_slices_and_flattens(rank):
 
     assert torch.compile(flattened, fullgraph=True, backend="aot_eager")(t).item() == 6
     assert mesh["all"].comm().backend == "other"
+
+
+@on_ranks(2, deadline=200)
+def test_compiled_code_may_use_the_members_that_torchs_class_lacks(rank):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"), timeout=150)
+
+    def reads(t):
+        return torch.ones(1, device=mesh.device) + t + mesh.layout.ndim + mesh.world.size
+
+    def calls(t, mesh):
+        t = t + ("tp" in mesh) + mesh.flatten().size() + mesh.to_torch().ndim
+        mesh.comm("tp").all_reduce(t)
+        return t * 2
+
+    assert torch.compile(reads, backend="aot_eager")(torch.zeros(1)).item() == 5
+    assert torch.compile(calls, backend="aot_eager")(torch.zeros(1), mesh).item() == 20
+
+
+def test_local_tensor_mode_plays_every_rank():
+    from torch.distributed._local_tensor import LocalTensorMode
+
+    meshcore.World.simulated(4).install()
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    with LocalTensorMode(4):
+        t = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)] * 2, src_data_rank=None)
+        parts = t.to_local()._local_tensors
+    assert {rank: part.item() for rank, part in parts.items()} == {0: 0, 1: 1, 2: 2, 3: 3}
+    assert mesh.get_coordinate() == (0, 0)

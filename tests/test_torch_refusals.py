@@ -124,6 +124,18 @@ def test_twins_under_fsdp_with_tp_are_refused_while_both_are_in_use(rank):
     trained_on(twin)
 
 
+@on_ranks(4, deadline=200)
+def test_compiled_fsdp_with_tp_goes_on_with_the_groups_of_a_new_mesh(rank):
+    norm = torch.compile(lambda w: w.norm().full_tensor(), fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES, timeout=150)
+        model = fully_shard(split_across(small_model(), mesh["tp"]), mesh=mesh["dp"])
+        torch.testing.assert_close(norm(model[0].weight.detach()), small_model()[0].weight.norm())
+        del model
+        dist.barrier()
+        mesh.abort()
+
+
 @on_ranks(2)
 def test_a_world_that_is_not_installed_or_is_closed(rank):
     dist.init_process_group("gloo")

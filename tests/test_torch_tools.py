@@ -46,10 +46,23 @@ def test_fsdp_with_tp_over_a_flattened_dimension(rank):
 def test_fsdp_with_tp_on_other_views(rank):
     mesh = init_device_mesh("cpu", (4,)).unflatten(0, (2, 2), ("a", "b"))
     reordered = mesh["b", "a"].to_torch()
+    assert mesh["b", "a"].to_torch() is reordered
     for dp, tp in ((mesh["a"], mesh["b"]), (reordered["b"], reordered["a"])):
         model = fully_shard(split_across(small_model(), tp), mesh=dp)
         train(model, dp.get_local_rank(), 2)
         require_trained_alike(model, f"FSDP2 on {dp}")
+
+
+@on_ranks(4)
+def test_fsdp_with_tp_after_an_equal_mesh_of_another_root(rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    alone = meshcore.DeviceMesh.from_group(mesh.get_group("tp"), "cpu", mesh_dim_names=["tp"])
+    assert alone == mesh["tp"]
+    split_across(small_model(), alone)
+    train(
+        model := fully_shard(split_across(small_model(), mesh["tp"]), mesh=mesh["dp"]), rank // 2, 2
+    )
+    require_trained_alike(model, "FSDP2 with TP")
 
 
 def test_the_joint_mesh_of_fsdp_with_tp_is_torchs_over_our_groups(backend):
@@ -72,6 +85,7 @@ def test_the_joint_mesh_of_fsdp_with_tp_is_torchs_over_our_groups(backend):
         flat = joint._flatten("theirs")
         assert type(flat) is dist.DeviceMesh
         assert distribute_tensor(expected, flat, [Shard(0)]).full_tensor().equal(expected)
+        assert mesh._flatten("theirs") == mesh._flatten_mapping["theirs"]
 
     run(4, main, deadline=200)
 

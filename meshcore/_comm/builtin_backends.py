@@ -66,16 +66,17 @@ class FakeBackend(NativeBackend):
         pass
 
 
-class UnusedBackend(FakeBackend):
+class UnusedBackend(Backend):
     """For a fake dimension of a real world, where a call that moved no data would be wrong."""
+
+    name = "fake"
+    shares_devices = True
 
     def __init__(self, device_type: str) -> None:
         self.device_types = (device_type,)
 
-    def connect(self, spec: GroupSpec) -> Any:
-        from meshcore._torch.native_group import fake_backend
-
-        return fake_backend(spec.rank, spec.size, refusing=spec.size > 1)
+    def connect(self, spec: GroupSpec) -> Transport:
+        return _NoPeers()
 
 
 @hookimpl

@@ -1,10 +1,11 @@
 """What a root mesh shares with all the views that are derived from it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -37,7 +38,9 @@ class Family:
     dims: tuple[Dimension, ...] = ()
     flattened: dict[str, Dimension] = field(default_factory=dict)
     #: Every dimension that a view has beside the root's, by which a loaded view finds its groups.
-    derived: dict[tuple[Axis, str | None], Dimension] = field(default_factory=dict)
+    derived: dict[Hashable, Dimension] = field(default_factory=dict)
+    #: What `to_torch` made of reordered views, while it is in use.
+    reordered_roots: WeakValueDictionary[Hashable, Any] = field(default_factory=WeakValueDictionary)
     #: Groups that `comm`, `get_cpu_group` and `unflatten` opened, each with its axis.
     on_demand: dict[Hashable, tuple[Axis, Group]] = field(default_factory=dict)
 
@@ -54,6 +57,9 @@ class Family:
     @cached_property
     def ranks(self) -> tuple[int, ...]:
         return self.layout.ranks
+
+    def add_derived(self, dims: Iterable[Dimension]) -> None:
+        self.derived |= {(dim.axis, dim.name, dim.group): dim for dim in dims}
 
     def groups(self) -> list[Group]:
         """All that are open, each once."""

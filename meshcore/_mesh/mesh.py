@@ -20,7 +20,13 @@ from meshcore._mesh.family import Dimension
 from meshcore._mesh.view import View
 from meshcore._plugins.choice import BackendArgument
 from meshcore._torch.compat import real_tensors
-from meshcore._torch.mesh_adapter import called_by_torch, compiles_on_one_rank, is_traced
+from meshcore._torch.mesh_adapter import (
+    called_by_torch,
+    compiles_on_one_rank,
+    is_traced,
+    outside_graph,
+    simulates_ranks,
+)
 from meshcore._torch.torch_mesh import TorchMesh, introduce_to_torch, without_groups
 from meshcore._util.settings import Timeout, as_timeout
 from meshcore._world import adopted, teardown
@@ -155,20 +161,18 @@ class DeviceMesh(View):
 
     def get_rank(self) -> int:
         """This process's rank in the world."""
-        if self._family.detached:
-            self._family.world.require_open()
-        return self._family.world.rank
+        if simulates_ranks():
+            return TorchMesh.get_rank(self)
+        return self._rank
 
     def get_coordinate(self) -> tuple[int, ...] | None:
         """This rank's place in the mesh, or None if it has none."""
-        return self._coordinate
-
-    @cached_property
-    def _coordinate(self) -> tuple[int, ...] | None:
-        return self.layout.coordinate(self.get_rank())
+        return TorchMesh.get_coordinate(self) if simulates_ranks() else self._coordinate
 
     def get_local_rank(self, dim: Dim | None = None, *, mesh_dim: Dim | None = None) -> int:
         """This rank's coordinate along `dim`, which is also its rank in that group."""
+        if simulates_ranks():
+            return TorchMesh.get_local_rank(self, mesh_dim if dim is None else dim)
         return self._group_of(self._one(dim, mesh_dim)).communicator.rank
 
     def get_group(self, dim: Dim | None = None, *, mesh_dim: Dim | None = None) -> "ProcessGroup":
@@ -184,11 +188,13 @@ class DeviceMesh(View):
     def get_all_groups(self) -> "list[ProcessGroup]":
         return [self.get_group(index) for index in range(self.ndim)]
 
+    @outside_graph
     def comm(self, *dims: Dim) -> Communicator:
         """The communicator along `dims`, or all. Over new members it is collective over them."""
         self._family.world.require_open()
         return views.group_over(self._family, self._selected(dims)).communicator
 
+    @outside_graph
     def get_cpu_group(self, *dims: Dim, share: bool = True) -> "ProcessGroup":
         """A group for CPU tensors and objects along `dims`, or along all.
 
@@ -201,6 +207,8 @@ class DeviceMesh(View):
 
     def __getitem__(self, dims: Dim | Sequence[Dim]) -> "DeviceMesh":
         """The sub-mesh along `dims`, in the order given, that holds this rank."""
+        if type(dims) is int and is_traced():  # The compiler turns `in` into indexing from 0.
+            torch._dynamo.graph_break()
         wanted = dims if isinstance(dims, tuple | list) else (dims,)
         if not wanted:
             raise MeshError("A sub-mesh needs at least one dimension, as in mesh['dp'].")
@@ -208,10 +216,12 @@ class DeviceMesh(View):
 
     __iter__ = None  # Indexing is by dimension, which would make iteration look like one by rank.
 
+    @outside_graph
     def __contains__(self, name: object) -> bool:
         flattened = views.flattened_within(self._family, self._dims)
         return name in (*(self.mesh_dim_names or ()), *flattened)
 
+    @outside_graph
     def flatten(self, name: str | None = None, *, backend: BackendArgument = None) -> "DeviceMesh":
         """All dimensions as one, by whose name the root can then be sliced.
 
@@ -220,6 +230,7 @@ class DeviceMesh(View):
         """
         return self._view((views.flatten(self._family, self._dims, name, backend),))
 
+    @outside_graph
     def unflatten(
         self,
         dim: Dim,
@@ -233,6 +244,7 @@ class DeviceMesh(View):
             views.unflatten(self._family, self._dims, dim, sizes, names, backend_override)
         )
 
+    @outside_graph
     def set_timeout(self, timeout: Timeout, dim: Dim | None = None) -> None:
         """Re-time the live groups along `dim`, or all inside this mesh, for all who share them.
 
@@ -259,12 +271,14 @@ class DeviceMesh(View):
             family.timeouts[group] = new
             group.retimed_by.add(family)
 
+    @outside_graph
     def abort(self) -> None:
         """End a root mesh's groups at once, for all who share them. It does not communicate."""
         if self._dims != self._family.dims:
             raise MeshError("A sub-mesh cannot be aborted. Call abort() on the mesh it came from.")
         teardown.abort_together(self._family.groups())
 
+    @outside_graph
     def to_torch(self, *, allow_permuted: bool = False) -> "DeviceMesh":
         """This mesh, once it has passed the checks that torch's tools would otherwise set off.
 
@@ -275,7 +289,7 @@ class DeviceMesh(View):
         if allow_permuted and not self._allow_permuted:
             mesh = self._new_view(self._dims, allow_permuted=True)
         mesh._admit("to_torch")
-        return mesh if strides.in_root_order(axes) else mesh._rerooted(self.layout, self._dims)
+        return mesh if strides.in_root_order(axes) else mesh._reordered_root()
 
     def __repr__(self) -> str:
         detailed = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").strip().upper() == "DETAIL"
@@ -307,7 +321,11 @@ class DeviceMesh(View):
         return dim.group
 
 
-introduce_to_torch(DeviceMesh)
+introduce_to_torch(
+    DeviceMesh,
+    constants=["device", "layout", "world"],
+    methods=[name for name, member in vars(DeviceMesh).items() if hasattr(member, "outside_graph")],
+)
 
 
 def _process_group(group: Group) -> "ProcessGroup":

@@ -31,7 +31,7 @@ class Saved:
     allow_permuted: bool
     #: The saver's rank, whose part of the root a sub-mesh shows when it is loaded with no job.
     rank: int
-    #: Not read back. torch's compile cache takes its keys from pickles, and its code names groups.
+    #: torch's compile cache needs these too: its keys come from pickles, and its code names them.
     groups: tuple[str, ...]
 
 
@@ -66,15 +66,32 @@ def load(state: dict[str, Any]) -> tuple[Family, Dims, bool]:
 def _attached(saved: Saved, root: Layout) -> tuple[Family, Dims] | None:
     if (world := WorldState.default) is None:
         return None
-    family = MeshRegistry.of(world).recall(saved.device_type, root, saved.root_backends)
-    if family is None:
-        return None
-    known = family.derived | {(dim.axis, dim.name): dim for dim in family.dims}
+    families = MeshRegistry.of(world).recall(saved.device_type, root)
+    found = [(family, dims) for family in families if (dims := _view_in(family, saved))]
+
+    def likeness(view: tuple[Family, Dims]) -> tuple[object, ...]:
+        family, dims = view
+        worst = min(_preference(dim, saved) for dim in dims)
+        return worst, describe_backends(family) == saved.root_backends
+
+    return max(found, key=likeness, default=None)
+
+
+def _view_in(family: Family, saved: Saved) -> Dims | None:
     if tuple((dim.axis, dim.name) for dim in family.dims) == saved.dims:
-        return family, family.dims
-    return (
-        (family, tuple(known[dim] for dim in saved.dims)) if known.keys() >= {*saved.dims} else None
-    )
+        return family.dims
+    known, dims = [*family.dims, *reversed(family.derived.values())], []
+    for wanted in saved.dims:
+        if not (alike := [dim for dim in known if (dim.axis, dim.name) == wanted]):
+            return None
+        dims.append(max(alike, key=lambda dim: _preference(dim, saved)))
+    return tuple(dims)
+
+
+def _preference(dim: Dimension, saved: Saved) -> tuple[bool, ...]:
+    """A group that works, then the very one that was saved, then one that is not fake."""
+    group = dim.group
+    return (not group.refusal, group.name in saved.groups, not group.unused) if group else ()
 
 
 def _detached(saved: Saved, root: Layout) -> tuple[Family, Dims]:

@@ -65,6 +65,8 @@ def require_no_twin(family: Family, dims: Dims) -> None:
                 "the two apart, and would send this mesh's traffic over the other's groups. Drop "
                 "the models on the old mesh, or give this mesh other dimension names."
             )
+        if twins:
+            torch_mesh.drop_compiled_code()
         known -= twins
         known.add(group)
 

@@ -1,8 +1,9 @@
 """`MeshRegistry`: what a world remembers of its meshes. It keeps none of them alive."""
 
 import copy
+import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from meshcore._comm.group import Group
 from meshcore._layout.layout import Layout
@@ -20,6 +21,13 @@ class Geometry:
     """
 
     hash: int | None = None
+    roots: set[Layout] = field(default_factory=set)
+
+    def is_new_root(self, root: Layout) -> bool:
+        """Whether torch has so far been given this geometry as a view of other roots only."""
+        new = bool(self.roots) and root not in self.roots
+        self.roots.add(root)
+        return new
 
     def hashed(self, own: Callable[[], int]) -> int:
         if self.hash is None:
@@ -30,7 +38,7 @@ class Geometry:
 class MeshRegistry:
     def __init__(self) -> None:
         self._geometries: dict[Hashable, Geometry] = {}
-        self._families: dict[tuple[str, Layout], dict[str, Family]] = {}
+        self._families: dict[tuple[str, Layout], list[tuple[weakref.ref[Family], Family]]] = {}
         #: For each dimension as torch compares it, the groups that torch's own class was given.
         self.lent: dict[Hashable, set[Group]] = {}
 
@@ -48,14 +56,17 @@ class MeshRegistry:
 
     def remember(self, family: Family) -> None:
         """The copy shares what the family derives later, but does not hold re-timed groups."""
-        alike = self._families.setdefault((family.device.type, family.layout), {})
-        alike.pop(backends := describe_backends(family), None)
-        alike[backends] = copy.copy(family)
+        alike = self._families.setdefault((family.device.type, family.layout), [])
+        alike[:] = [
+            (original, old)
+            for original, old in alike
+            if original() or old.dims != family.dims or old.derived.keys() - family.derived.keys()
+        ]
+        alike.append((weakref.ref(family), copy.copy(family)))
 
-    def recall(self, device_type: str, layout: Layout, backends: str) -> Family | None:
-        """The newest family of this root, with these backends if there is one."""
-        alike = self._families.get((device_type, layout), {})
-        return alike.get(backends) or next(reversed(alike.values()), None)
+    def recall(self, device_type: str, layout: Layout) -> list[Family]:
+        """The families of this root, the newest first."""
+        return [family for _, family in reversed(self._families.get((device_type, layout), []))]
 
 
 def describe_backends(family: Family) -> str:

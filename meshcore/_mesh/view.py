@@ -12,7 +12,7 @@ from meshcore._mesh.registry import Geometry, MeshRegistry
 from meshcore._mesh.views import Dims
 from meshcore._torch.compat import has_distributed
 from meshcore._torch.mesh_adapter import MeshAdapter
-from meshcore._torch.torch_mesh import TorchMesh
+from meshcore._torch.torch_mesh import TorchMesh, clear_dtensor_caches
 
 
 class View(MeshAdapter):
@@ -44,12 +44,29 @@ class View(MeshAdapter):
         root._allow_permuted = self._allow_permuted
         return root
 
+    def _reordered_root(self) -> Self:
+        known, key = self._family.reordered_roots, (tuple(self._axes), *self._identity)
+        root: Self | None = known.get((key, self._allow_permuted))
+        if root is None:
+            root = known[key, self._allow_permuted] = self._rerooted(self._own_layout, self._dims)
+        return root
+
     @cached_property
     def _own_layout(self) -> Layout:
         family = self._family
         if self._dims == family.dims:
             return family.layout
         return family.layout._view(tuple(self._axes), self.mesh_dim_names, family.world.rank)
+
+    @cached_property
+    def _rank(self) -> int:  # type: ignore[override]
+        if self._family.detached:
+            self._family.world.require_open()
+        return self._family.world.rank
+
+    @cached_property
+    def _coordinate(self) -> tuple[int, ...] | None:
+        return self._own_layout.coordinate(self._rank)
 
     @cached_property
     def _identity(self) -> tuple[Geometry, *tuple[object, ...]]:
@@ -104,6 +121,8 @@ class View(MeshAdapter):
                 dim.group.require_sound()
         if not (self._admitted or self._allow_permuted):
             refusals.require_ascending(self._family, self._dims)
+        if not self._admitted and self._identity[0].is_new_root(self._family.layout):
+            clear_dtensor_caches()  # They would label this mesh's results with the other root's.
         self._admitted = True
 
     def _admitted_root(self) -> Self | None:
@@ -139,7 +158,10 @@ class View(MeshAdapter):
         for name, dim in self._family.flattened.items():
             if dim.group and (dim.group.refusal or dim.group.unused):
                 table.pop(name, None)
-            elif name not in table and not refusals.unsorted_group(self._family, dim.axis):
+            elif not (
+                issubclass(type(table.get(name)), View)
+                or refusals.unsorted_group(self._family, dim.axis)
+            ):
                 table[name] = self._new_view((dim,), allow_permuted=False)
         return table
 

@@ -108,7 +108,8 @@ def flatten(family: Family, dims: Dims, name: str | None, backend: BackendArgume
         group = group_over(family, dims, name)
     elif members:
         group = family.open(family.request(members, choice, name or "flattened"))
-    flat = family.derived[axis, name] = Dimension(name, axis, choice, group, parts)
+    flat = Dimension(name, axis, choice, group, parts)
+    family.add_derived([flat])
     if name is not None:
         family.flattened[name] = flat
     return flat
@@ -208,7 +209,7 @@ def unflatten(
         Dimension(name, axis, choice, group, (name,))
         for name, axis, choice, group in zip(new_names, axes, choices, groups, strict=True)
     ]
-    family.derived |= {(piece.axis, piece.name): piece for piece in pieces}
+    family.add_derived(pieces)
     return (*dims[:index], *pieces, *dims[index + 1 :])
 
 
@@ -224,7 +225,7 @@ def concatenate(parts: Sequence[tuple[Family, Dims]]) -> Dims:
     names = shapes.as_names([dim.name for dim in dims], len(dims)) or ()
     if not strides.independent(dim.axis for dim in dims):
         raise _overlap(names, dims, family.dims)
-    family.derived |= {(dim.axis, dim.name): dim for dim in dims}
+    family.add_derived(dims)
     return dims
 
 

@@ -9,16 +9,22 @@ read, so a mesh that torch never looks at costs nothing more. There is no `__get
 
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 import torch
 
 from meshcore._layout import strides
+from meshcore._torch import tables
 from meshcore._torch.compat import RELEASE, real_tensors, uses_private_names
 from meshcore._torch.torch_mesh import TorchMesh, torch_layout
 from meshcore.errors import MeshError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TORCHS_GET_RANK = getattr(TorchMesh, "get_rank", None)
 
 
 class MeshAdapter(TorchMesh):
@@ -29,6 +35,8 @@ class MeshAdapter(TorchMesh):
 
         @property
         def _axes(self) -> list[strides.Axis]: ...
+        @property
+        def _coordinate(self) -> tuple[int, ...] | None: ...
         @property
         def _root_ranks(self) -> tuple[int, ...]: ...
         def _admit(self) -> None: ...
@@ -45,10 +53,6 @@ class MeshAdapter(TorchMesh):
             self, dim: Any, sizes: Any, names: Any, *, backend_override: Any = None
         ) -> Self: ...
         def __getitem__(self, dims: Any) -> Self: ...
-
-    @cached_property
-    def _rank(self) -> int:
-        return self.get_rank()
 
     @cached_property
     def _device_type(self) -> str:
@@ -96,7 +100,7 @@ class MeshAdapter(TorchMesh):
     def _coordinate_on_dim(self) -> tuple[int, ...] | None:
         if not self._admitted:  # A DTensor's local operations go on after its groups have ended.
             self._admit()
-        return self.get_coordinate()
+        return self._coordinate
 
     @property
     def _dim_group_names(self) -> list[str]:
@@ -129,11 +133,16 @@ class MeshAdapter(TorchMesh):
 
     @uses_private_names
     def _equals_torch_mesh(self, other: TorchMesh) -> bool:
-        """DTensor takes equal meshes for each other, so groups and coordinate must agree too."""
+        """DTensor takes equal meshes for each other, so groups and coordinate must agree too.
+
+        A mesh from another job's file names groups that do not exist here, and keeps that job's
+        hash. Its tensors can be copied from, as with torch's own class.
+        """
+        names = getattr(other, "_dim_group_names", None)
         return (
-            getattr(other, "_dim_group_names", None) == self._group_names()
+            bool(names == self._group_names() or (names and not tables.knows_groups(names)))
             and other == self._as_torch_compares
-            and hash(other) == hash(self)
+            and self._torch_hash() == hash(self)
             and other.get_coordinate() == self.get_coordinate()
         )
 
@@ -189,6 +198,23 @@ class MeshAdapter(TorchMesh):
 def is_traced() -> bool:
     """Traced code may read only torch's own members of a mesh, so it must run torch's methods."""
     return torch.compiler.is_dynamo_compiling()
+
+
+def outside_graph(method: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.disable`, without importing the compiler for a job that never compiles."""
+
+    @wraps(method)
+    def eager(*args: P.args, **kwargs: P.kwargs) -> T:
+        run: Callable[P, T] = torch.compiler.disable(method) if is_traced() else method
+        return run(*args, **kwargs)
+
+    vars(eager)["outside_graph"] = True
+    return eager
+
+
+def simulates_ranks() -> bool:
+    """`LocalTensorMode` plays all ranks in one process, by replacing methods of torch's class."""
+    return getattr(TorchMesh, "get_rank", None) is not _TORCHS_GET_RANK
 
 
 def compiles_on_one_rank() -> bool:

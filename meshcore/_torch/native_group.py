@@ -49,13 +49,11 @@ def detach_monitors(group: Any) -> None:
 
 
 @uses_private_names
-def fake_backend(rank: int, size: int, *, refusing: bool = False) -> Any:
+def fake_backend(rank: int, size: int) -> Any:
     c10d()
     # The import also teaches `dist.new_group` the name "fake".
     module = importlib.import_module("torch.testing._internal.distributed.fake_pg")
-    options = module.FakeProcessGroup.Options()
-    options.error_on_collective = refusing
-    return module.FakeProcessGroup._create_internal(rank, size, options)
+    return module.FakeProcessGroup._create_internal(rank, size, module.FakeProcessGroup.Options())
 
 
 @uses_private_names

@@ -133,6 +133,11 @@ def timeout_of(native: Any) -> timedelta | None:
     return getattr(getattr(native, "options", None), "_timeout", None)
 
 
+@uses_private_names
+def knows_groups(names: Sequence[str]) -> bool:
+    return set(names) <= set(c10d()._world.pg_names.values())
+
+
 def knows_backend(name: str) -> bool:
     return name in c10d().Backend.backend_list
 

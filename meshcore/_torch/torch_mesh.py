@@ -1,5 +1,6 @@
 """torch's own mesh class, its layouts, and the caches in which DTensor keeps meshes."""
 
+import dataclasses
 import gc
 import importlib
 import sys
@@ -49,19 +50,38 @@ def live_dtensors_use(name: Any, group_name: str) -> bool:
     gc.collect()
     for found in gc.get_objects():
         if issubclass(type(found), DTensor) and type(mesh := found.device_mesh) is TorchMesh:
-            groups = getattr(mesh, "_dim_group_names", ())
-            if (name, group_name) in zip(mesh.mesh_dim_names or (), groups, strict=False):
+            dims = zip(
+                mesh.mesh_dim_names or (), getattr(mesh, "_dim_group_names", ()), strict=False
+            )
+            # The compiler keeps the fake tensors that it traced with.
+            if (name, group_name) in dims and not hasattr(found._local_tensor, "fake_mode"):
                 return True
     return False
 
 
-def introduce_to_torch(subclass: type) -> None:
-    """To `torch.load`, and to 2.11's compiler, which knows a mesh by its exact class."""
+def drop_compiled_code() -> None:
+    """It names its groups, but is not guarded by them where the mesh is of torch's own class."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()
+
+
+@uses_private_names
+def introduce_to_torch(subclass: type, constants: Sequence[str], methods: Sequence[str]) -> None:
+    """To `torch.load`, and to the compiler, which must be told of a mesh's every member."""
     torch.serialization.add_safe_globals([subclass])
-    if RELEASE < (2, 12) and has_distributed():
+    if not has_distributed():
+        return
+    if RELEASE < (2, 12):  # Its compiler knows a mesh by the exact class.
         variables = importlib.import_module("torch._dynamo.variables.distributed")
         is_mesh = staticmethod(lambda value: issubclass(type(value), TorchMesh))
         variables.DeviceMeshVariable.is_device_mesh = is_mesh
+        return
+    sys.modules[TorchMesh.__module__]._register_distributed_opaque_types()
+    opaque = importlib.import_module("torch._library.opaque_object")
+    torchs = opaque.get_opaque_obj_info(TorchMesh)
+    members = dict.fromkeys(constants, opaque.MemberType.USE_REAL)
+    members |= dict.fromkeys(methods, opaque.MemberType.INLINED)
+    opaque._OPAQUE_TYPES[subclass] = dataclasses.replace(torchs, members=torchs.members | members)
 
 
 @uses_private_names

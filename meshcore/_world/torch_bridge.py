@@ -79,7 +79,8 @@ class TorchBridge:
     def _enter(self, group: Group) -> None:
         if group in self._entered or group.key is None or group.stopped:
             return
-        process_group, name = group.process_group(), name_in_torch(group.backend)
+        process_group = group.process_group()
+        name = "fake" if group.unused else name_in_torch(group.backend)
         store = group.connection.spec.store
         tables.enter(process_group, name, group.backend.device_types, group.ranks, store)
         self._entered[group] = tables.on_destroy(process_group, group.mark_stopped)

@@ -1,8 +1,10 @@
 """Connecting to either kind of backend."""
 
+from meshcore._comm.builtin_backends import UnusedBackend
 from meshcore._comm.connections.base import Connection
 from meshcore._comm.connections.native import connect_native
 from meshcore._comm.connections.transport import TransportConnection
+from meshcore._comm.connections.unused import UnusedConnection
 from meshcore.backend import Backend, GroupSpec, NativeBackend, Transport
 
 
@@ -17,4 +19,5 @@ def connect(backend: Backend, spec: GroupSpec) -> Connection:
             f"{type(backend).__name__}.connect must return a meshcore.Transport, got "
             f"{transport!r}. To return a c10d backend, derive from meshcore.NativeBackend"
         )
-    return TransportConnection(backend, spec, transport)
+    refuses = isinstance(backend, UnusedBackend) and spec.size > 1
+    return (UnusedConnection if refuses else TransportConnection)(backend, spec, transport)
