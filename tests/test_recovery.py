@@ -109,7 +109,7 @@ def test_a_new_mesh_has_its_own_timeout(rank):
     assert second.comm().timeout == timedelta(seconds=600)
     assert first.comm().timeout == timedelta(seconds=600 if rank else 2)
     assert total(first.comm()) == total(second.comm()) == 2
-    assert second.to_torch() == exported
+    assert second.to_torch().get_group() is not exported.get_group()
     assert init_device_mesh("cpu", (2,), timeout=600).comm() is second.comm()
 
 
