@@ -13,6 +13,8 @@ from ._plugins.catalog import get_backend as get_backend
 from ._plugins.catalog import list_backends as list_backends
 from ._plugins.hooks import hookimpl as hookimpl
 from ._plugins.registry import register_plugin as register_plugin
+from ._watchdog.watch import Watchdog as Watchdog
+from ._watchdog.watch import watch as watch
 from ._world.default import init as init
 from ._world.default import shutdown as shutdown
 from ._world.torch_backends import register_with_torch as register_with_torch

@@ -14,6 +14,7 @@ from meshcore.testing import BackendConformance, check_backend
 from meshcore_nccl import NcclBackend, NcclOptions
 from support.expect import assert_all_raise
 from support.ranks import outcomes, run
+from support.watched import KINDS, plain_job
 
 GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.gpu
@@ -147,3 +148,14 @@ def test_a_new_mesh_works_after_a_barrier_has_timed_out(size):
         return t.item()
 
     assert run(size, main, env=on_gpus(size)) == [size] * size
+
+
+@with_cuda
+@pytest.mark.parametrize(
+    ("job", "fault", "size"), [("ddp", "stall", 2), ("hsdp", "stall", 4), ("ddp", "kill", 2)]
+)
+def test_the_watchdog_on_a_plain_nccl_job(job, fault, size):
+    how = {"env": on_gpus(size), "settings": {"warn_after": 15}, "backend": "nccl"}
+    with plain_job(job, fault, size, culprit=size - 1, **how) as running:
+        print(running.verdict()["message"])
+        assert running.faults() == [(KINDS[fault], [size - 1])]

@@ -110,8 +110,8 @@ if mesh.get_rank() == 1:
 def test_which_exits_count_as_failures(ending, code):
     source = f"""
 import atexit, contextlib, sys, threading, meshcore
-from meshcore._util.exit_code import failing_exit
-atexit.register(lambda: print(getattr(failing_exit(), "code", None)))
+from meshcore._util.exit_code import cause_of_exit
+atexit.register(lambda: print(getattr(cause_of_exit(), "code", None)))
 def main(): return 2
 def caught():
     with contextlib.suppress(SystemExit): sys.exit(2)

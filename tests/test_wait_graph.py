@@ -5,8 +5,8 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshcore._control.codec import decode, encode
 from meshcore._control.identity import Process, RankSet
-from meshcore._control.store import decode, encode
 from meshcore._diagnosis.status import AgreementStatus, GroupStatus, Health, Status
 from meshcore._diagnosis.verdict import Departure, Kind, Verdict
 from meshcore._diagnosis.wait_graph import WaitGraph

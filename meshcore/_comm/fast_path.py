@@ -5,6 +5,7 @@ also words the errors. Each question put to a tensor costs as much as a function
 """
 
 from collections.abc import Callable
+from time import time_ns
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -83,6 +84,7 @@ def _runner(group: "Group") -> Callable[[Any, _Directs | None, Any, int], int]:
     connection = group.connection
     devices, by_address = connection.devices or (), connection.uses_addresses
     on_cpu = connection.devices is None or torch.device("cpu") in devices
+    log = group.history.append
 
     def run(t: Any, directs: _Directs | None, second: Any, part_size: int) -> int:
         """The size of `t` if the call was made, and else 0. With no `directs` it only checks `t`.
@@ -117,6 +119,7 @@ def _runner(group: "Group") -> Callable[[Any, _Directs | None, Any, int], int]:
             return 0
         group.collectives = number = group.collectives + 1
         group.call = call = (directs.operation, number, None, None)
+        log((call, size, time_ns()))
         try:
             direct(first, second, part_size or size, connection.seconds)
         except NotImplementedError:  # The backend declines, and the general path counts it again.

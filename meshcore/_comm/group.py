@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import time
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from datetime import timedelta
 from functools import cached_property
@@ -25,11 +26,13 @@ from meshcore._diagnosis.verdict import Verdict
 from meshcore._util.fork import disown_in_children, inherited_error
 from meshcore._util.signals import from_signal_handler
 from meshcore._util.wording import name_error, name_ranks
+from meshcore.backend import NativeBackend
 from meshcore.errors import ClosedError, CommError, CommTimeoutError, MeshcoreError, MismatchError
 
 # How backends report a broken connection. Anything else is a bug, and must reach the user as it is.
 _BROKEN = (RuntimeError, OSError, EOFError, CommError, MismatchError)
 _STUCK_ON_DEVICE = 1.0  # Seconds.
+_HISTORY = 1000
 
 
 class Group:
@@ -59,6 +62,8 @@ class Group:
         #: The live meshes whose `set_timeout` reached it.
         self.retimed_by: weakref.WeakSet[object] = weakref.WeakSet()
         self.collectives = 0
+        #: The last collectives, each with its size in bytes and the time at which it was made.
+        self.history: deque[tuple[Call, int, int]] = deque(maxlen=_HISTORY)
         #: The call that this rank is in, or failed in. Its peers are ranks in the group.
         self.call: Call | None = None
         #: Gloo drops a message whose `Work` is freed, so they are kept until awaited.
@@ -112,6 +117,18 @@ class Group:
     def unfinished_call(self, older_than: float) -> Call | None:
         return None if self.refusal else self.connection.unfinished_call(older_than)
 
+    def queued_collective(self) -> Call | None:
+        """The oldest that a transport has yet to finish. DDP waits for it out of our sight."""
+        behind, history = len(self.connection.backlog), self.history
+        return history[-behind][0] if 0 < behind <= len(history) else None
+
+    def messages(self) -> int:
+        return sum([*self._sent.values(), *self._received.values()])
+
+    @property
+    def is_native(self) -> bool:
+        return isinstance(self.backend, NativeBackend)
+
     @property
     def seconds(self) -> float:
         return self.connection.seconds
@@ -152,6 +169,9 @@ class Group:
         if src is not None:
             self._received[src] += 1
         self.call = call = (operation, self.collectives if collective else 0, dst, src)
+        if collective:
+            first = staging.step[1] if len(staging.step) > 1 else None
+            self.history.append((call, 0 if first is None else first.nbytes, time.time_ns()))
         try:
             pending = self.connection.start(call, staging, async_op)
             if pending is not None and not async_op:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
+from meshcore._control.codec import convert, decode, decode_lines, encode
 from meshcore._control.identity import Process, digest, name_with_hosts
 from meshcore._control.proposals import Decision, Proposal, mismatch
-from meshcore._control.store import StoreClient, convert, decode, decode_lines, encode, peek, read
+from meshcore._control.store import StoreClient, peek, read
 from meshcore._util.deadline import Deadline
 from meshcore._util.signals import reraise_from_signal_handler
 from meshcore._util.threads import finishes

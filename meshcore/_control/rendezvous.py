@@ -14,19 +14,10 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from meshcore._control.assignment import RankAssignment, assign_ranks, double_claim
+from meshcore._control.codec import decode, decode_lines, encode
 from meshcore._control.identity import Process
 from meshcore._control.proposals import Decision, Proposal, mismatch
-from meshcore._control.store import (
-    DEPARTED,
-    STORE_PATIENCE,
-    StoreClient,
-    decode,
-    decode_lines,
-    encode,
-    peek,
-    read,
-    set_many,
-)
+from meshcore._control.store import DEPARTED, STORE_PATIENCE, StoreClient, peek, read, set_many
 from meshcore._util.deadline import Deadline
 from meshcore._util.wording import name_error, name_ranks
 from meshcore.errors import CommError, CommTimeoutError, LaunchError, MeshcoreError, MismatchError

@@ -15,7 +15,7 @@ from meshcore._control.store import StoreClient
 from meshcore._util.fork import disown_in_children
 from meshcore.errors import LaunchError
 
-_CONNECTIONS_PER_RANK = 4
+_CONNECTIONS_PER_RANK = 5
 
 
 class HostedStore(StoreClient):
@@ -51,7 +51,7 @@ def host_store(address: str | None, port: int, size: int, seconds: float) -> Hos
         timeout = timedelta(seconds=seconds)
         return HostedStore(dist.TCPStore(address or "127.0.0.1", port, timeout=timeout, **shared))
 
-    _allow_open_files(_CONNECTIONS_PER_RANK * size)
+    allow_store_connections(size)
     try:
         both = address is None and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
@@ -75,8 +75,14 @@ def descriptor_cure(error: BaseException) -> str | None:
     return f"The process may have {limit} files open: raise that with ulimit -n."
 
 
-def _allow_open_files(connections: int) -> None:
+def is_listening(port: int) -> bool:
+    """Whether it is this process that listens on a port."""
+    links = psutil.Process().net_connections("tcp")
+    return any(link.status == psutil.CONN_LISTEN and link.laddr.port == port for link in links)
+
+
+def allow_store_connections(size: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < connections + 512:
+    if 0 <= soft < _CONNECTIONS_PER_RANK * size + 512:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,14 +1,12 @@
 """`StoreClient`: a rank's connections to a store, with no call that can block it for ever."""
 
 import copy
-import json
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import msgspec
-
+from meshcore._control.codec import decode_lines
 from meshcore._torch import stores
 from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._util.threads import ThreadPool, finishes
@@ -23,25 +21,6 @@ STORE_PATIENCE = 5.0
 DEPARTED = "departed"
 # A TCPStore takes time quadratic in the size of one `multi_set`.
 _KEYS_IN_A_BATCH = 50
-
-
-def encode(value: object) -> str:
-    """A dataclass as one line of JSON. Unlike msgspec's, json's encoder takes any file's name."""
-    return json.dumps(msgspec.to_builtins(value, str_keys=True)) + "\n"
-
-
-def decode(raw: bytes, kind: type[T]) -> T:
-    return convert(json.loads(raw), kind)
-
-
-def convert(plain: object, kind: type[T]) -> T:
-    """A dataclass from what was decoded as `Any`."""
-    return msgspec.convert(plain, kind, str_keys=True)
-
-
-def decode_lines(raw: bytes, kind: type[T]) -> list[T]:
-    """The values that ranks have appended to a key."""
-    return decode(b"[%s]" % b",".join(raw.splitlines()), list[kind])  # type: ignore[valid-type]
 
 
 def read(store: Any, key: str) -> bytes:

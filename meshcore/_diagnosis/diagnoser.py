@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-from meshcore._control.agreement import Agreement
+from meshcore._control.agreement import Agreement, Wait
 from meshcore._control.identity import Process, RankSet
 from meshcore._control.store import StoreClient
 from meshcore._diagnosis import stack
@@ -15,6 +15,7 @@ from meshcore._diagnosis.responder import Responder
 from meshcore._diagnosis.status import AgreementStatus, CallCounts, GroupStatus, Health, Status
 from meshcore._diagnosis.verdict import Departure, Verdict
 from meshcore._diagnosis.wait_graph import WaitGraph
+from meshcore._torch import waits
 from meshcore._util.wording import name_error
 from meshcore.errors import CommError
 
@@ -51,13 +52,12 @@ class Diagnoser:
     def status(self, store: Any, crash: BaseException | None = None) -> Status:
         if self._last_status is not None:
             return self._last_status
-        groups, failure, agreement = self._statuses(), self.failure, self._agreement
-        where, in_torch = stack.locate(self._thread, crash)
-        status = Status(self.process, groups=groups, where=where, in_torch=in_torch)
-        if agreement and (wait := agreement.wait):
-            absent = agreement.absent(store, wait) if wait.round and store else []
-            members, missing = RankSet.of(agreement.members), RankSet.of(absent) if absent else None
-            return replace(status, agreement=AgreementStatus(wait.what, members, missing))
+        groups, failure = self._statuses(), self.failure
+        frames = stack.frames_in(crash) if crash else stack.frames_of(self._thread)
+        in_torch = bool(frames) and waits.in_torch(frames[0][0])
+        status = Status(self.process, groups=groups, where=stack.locate(frames), in_torch=in_torch)
+        if agreement := self.agreement_status(store):
+            return replace(status, agreement=agreement)
         for group_id, group in groups.items():
             if group.call and group.health == Health.SOUND:
                 return replace(status, waits_in=group_id)
@@ -65,6 +65,20 @@ class Diagnoser:
             waits_in = failure.group_id if failure.group_id in groups else None
             return replace(status, waits_in=waits_in, verdict=failure.verdict, in_torch=False)
         return status
+
+    @property
+    def wait(self) -> Wait | None:
+        """What this rank waits for in an agreement."""
+        agreement = self._agreement
+        return agreement.wait if agreement else None
+
+    def agreement_status(self, store: Any) -> AgreementStatus | None:
+        agreement = self._agreement
+        if not (agreement and (wait := agreement.wait)):
+            return None
+        absent = agreement.absent(store, wait) if wait.round and store else []
+        members, missing = RankSet.of(agreement.members), RankSet.of(absent) if absent else None
+        return AgreementStatus(wait.what, members, missing)
 
     def depart(self, crash: BaseException | None, *, aborted: bool) -> Departure:
         """From now on, tell whoever asks that this rank has left, and how it stood then."""

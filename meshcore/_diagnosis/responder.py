@@ -9,17 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from meshcore._control.codec import decode, encode
 from meshcore._control.identity import Process
 from meshcore._control.proposals import ErrorRecord
-from meshcore._control.store import (
-    DEPARTED,
-    STORE_PATIENCE,
-    StoreClient,
-    decode,
-    encode,
-    peek,
-    set_many,
-)
+from meshcore._control.store import DEPARTED, STORE_PATIENCE, StoreClient, peek, set_many
 from meshcore._diagnosis.status import Status
 from meshcore._diagnosis.verdict import Verdict
 from meshcore._util.deadline import REAL_CLOCK, Clock, Deadline

@@ -34,6 +34,9 @@ class GroupStatus:
     #: The call that the rank is in, or failed in.
     call: Call | None = None
     health: Health = Health.SOUND
+    #: The last few collectives by number, each as its operation and its size.
+    recent: dict[int, tuple[str, str]] = field(default_factory=dict)
+    timeout: float | None = None
 
     def calls(self) -> int:
         return self.collectives + sum(
@@ -75,6 +78,18 @@ class Status:
     #: The innermost frame of the user's code, and whether torch's code is running below it.
     where: str | None = None
     in_torch: bool = False
+    #: The call, such as `Work.wait`, in which it waits for peers that it cannot name.
+    hidden_wait: str | None = None
+    #: Seconds since any call of this rank began or ended.
+    waited: float = 0
+    #: Its last collective: the group's id, and the number there.
+    last_call: tuple[str, int] | None = None
+    #: Whether it has had SIGTERM.
+    terminated: bool = False
+    #: The ranks on its host whose processes are gone, with their ids. After SIGTERM, as of then.
+    gone: dict[int, int] = field(default_factory=dict)
+    #: Set by the rank that asked, if the silent rank's process is gone.
+    dead: bool = False
 
     @property
     def rank(self) -> int:
@@ -83,6 +98,10 @@ class Status:
     @property
     def group(self) -> GroupStatus | None:
         return None if self.waits_in is None else self.groups[self.waits_in]
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.agreement or self.waits_in or self.hidden_wait)
 
     @property
     def has_failed(self) -> bool:

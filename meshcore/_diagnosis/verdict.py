@@ -18,6 +18,22 @@ class Kind(StrEnum):
     ALL_PRESENT = "all present"
     #: A connection broke, although no rank died or timed out.
     BACKEND = "backend"
+    #: The watchdog tells these three from `ABSENT`.
+    UNRESPONSIVE = "unresponsive"
+    DIED = "died"
+    ENDED = "ended"
+
+
+class Cause(StrEnum):
+    """Why a rank left."""
+
+    FINISHED = "finished"
+    EXCEPTION = "exception"
+    EXIT_CODE = "exit code"
+    SIGNAL = "signal"
+    #: These two are as a rule another rank's fault.
+    BROKEN_CONNECTION = "broken connection"
+    TIMEOUT = "timeout"
 
 
 @dataclass(frozen=True)
@@ -25,10 +41,14 @@ class Departure:
     aborted: bool
     #: The exception that the rank ended with.
     error: str | None = None
+    #: Only the watchdog asks.
+    cause: Cause | None = None
 
     def __str__(self) -> str:
         if self.error is not None:
             return f"ended with {self.error}"
+        if self.cause == Cause.FINISHED:
+            return "has ended, or destroyed its default group"
         return "aborted its world" if self.aborted else "closed its world, or ended"
 
 

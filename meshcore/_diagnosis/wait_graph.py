@@ -1,7 +1,7 @@
 """Who waits for whom. Statuses go in and a verdict comes out, with no store and no clock."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from meshcore._diagnosis.status import GroupStatus, Health, Status
 from meshcore._diagnosis.verdict import Evidence, Kind, Verdict
@@ -10,42 +10,48 @@ _MOST_DESCRIBED = 6
 
 
 class WaitGraph:
-    """The ranks that `start` waits for, directly or through others.
+    """The ranks that `start`, and any `others`, wait for, directly or through further ranks.
 
     While `unknown` holds ranks, their statuses are needed for a `verdict`.
     """
 
-    def __init__(self, start: int, statuses: Mapping[int, Status]) -> None:
+    def __init__(
+        self, start: int, statuses: Mapping[int, Status], others: Iterable[int] = ()
+    ) -> None:
         self._start = start
         self._statuses = statuses
-        self._awaited: dict[int, list[int]] = {}
+        #: Whom each rank that was reached waits for. Ranks in one call share a list.
+        self.awaited: dict[int, list[int]] = {}
         self.unknown: set[int] = set()
-        frontier = {start}
-        while frontier and not self.unknown:
-            partners = {rank: _partners(statuses[rank]) - {rank} for rank in frontier}
+        by_call: dict[Hashable, list[int]] = {}
+        frontier = {start, *others}
+        while frontier:
+            calls = {rank: _shared_call(statuses[rank]) for rank in frontier}
+            new = {call: statuses[rank] for rank, call in calls.items() if call not in by_call}
+            partners = {call: _partners(status, statuses) for call, status in new.items()}
             self.unknown = set().union(*partners.values()) - statuses.keys()
-            if not self.unknown:
-                for rank, others in partners.items():
-                    self._awaited[rank] = _awaited(statuses[rank], [statuses[r] for r in others])
-                frontier = {
-                    r for rank in frontier for r in self._awaited[rank]
-                } - self._awaited.keys()
+            if self.unknown:
+                return
+            for call, status in new.items():
+                by_call[call] = _awaited(status, [statuses[r] for r in sorted(partners[call])])
+            self.awaited |= {rank: by_call[call] for rank, call in calls.items()}
+            frontier = {r for call in new for r in by_call[call]} - self.awaited.keys()
 
     def verdict(self) -> Verdict:
         start, own = self._start, self._statuses[self._start]
-        reached = [self._statuses[rank] for rank in sorted(self._awaited)]
+        reached = [self._statuses[rank] for rank in sorted(self.awaited)]
         groups = [status.group for status in reached]
         groups += [status.groups.get(own.waits_in or "") for status in self._statuses.values()]
         timed_out = any(group.health == Health.TIMED_OUT for group in groups if group)
-        if not self._awaited[start]:
+        if not self.awaited[start]:
             return self._compare_calls(timed_out)
-        if ends := [status for status in reached if not self._awaited[status.rank]]:
+        if ends := [status for status in reached if not self.awaited[status.rank]]:
             gone = [status for status in ends if status.has_ended or status.has_failed]
             # If a connection broke, ranks that are merely late had no part in that.
             return self._blame(gone if gone and not timed_out else ends, timed_out or not gone)
         if own.has_failed and not timed_out:
             return Verdict(Kind.BACKEND)
-        cycle = self._on_cycles()
+        cycle = self.on_cycles()
         evidence = tuple(_evidence(self._statuses[rank]) for rank in cycle[:_MOST_DESCRIBED])
         return Verdict(Kind.DEADLOCK, cycle, evidence, self._others(cycle), timed_out=True)
 
@@ -77,15 +83,15 @@ class WaitGraph:
         return None if back and verdict.kind == Kind.ABSENT and not status.departure else verdict
 
     def _others(self, culprits: Iterable[int], passed_on: Iterable[int] = ()) -> tuple[int, ...]:
-        waiting = {rank for rank, awaited in self._awaited.items() if awaited}.union(passed_on)
+        waiting = {rank for rank, awaited in self.awaited.items() if awaited}.union(passed_on)
         return tuple(sorted(waiting - {self._start, *culprits}))
 
-    def _on_cycles(self) -> tuple[int, ...]:
+    def on_cycles(self) -> tuple[int, ...]:
         """What remains when ranks that nobody waits for are taken away, again and again."""
-        waiters = Counter(rank for awaited in self._awaited.values() for rank in awaited)
-        free = [rank for rank in self._awaited if not waiters[rank]]
+        waiters = Counter(rank for awaited in self.awaited.values() for rank in awaited)
+        free = [rank for rank in self.awaited if not waiters[rank]]
         while free:
-            for rank in self._awaited[free.pop()]:
+            for rank in self.awaited[free.pop()]:
                 waiters[rank] -= 1
                 free += [rank] * (not waiters[rank])
         return tuple(sorted(+waiters))
@@ -106,17 +112,29 @@ class WaitGraph:
 
 
 def _is_waiting(status: Status) -> bool:
-    return bool(status.agreement or status.group) and not (status.has_ended or status.has_failed)
+    return status.is_waiting and not (status.has_ended or status.has_failed)
 
 
-def _partners(status: Status) -> set[int]:
+def _shared_call(status: Status) -> Hashable:
+    """Equal for ranks that wait for the same ranks, so that a large group is read only once."""
+    group = status.group
+    if status.silent or status.verdict or status.agreement:
+        return status.rank
+    if group and group.call and group.call[1] and group.health == Health.SOUND:
+        return status.waits_in, group.call[1]
+    return "hidden" if status.hidden_wait else status.rank
+
+
+def _partners(status: Status, known: Iterable[int]) -> set[int]:
     """The ranks whose statuses decide whom this one waits for, or blames."""
     if status.silent:
         return set()
     if status.verdict:
         return set(status.verdict.ranks)
     if agreement := status.agreement:
-        return set(agreement.absent or agreement.members)
+        return set(agreement.absent or agreement.members) - {status.rank}
+    if status.hidden_wait:
+        return set(known)
     if (group := status.group) and group.call:
         _, number, dst, src = group.call
         return set(group.members) if number else {rank for rank in (dst, src) if rank is not None}
@@ -130,7 +148,11 @@ def _awaited(status: Status, others: list[Status]) -> list[int]:
         return []
     if status.agreement:
         found = [other for other in others if status.agreement.absent or other.has_ended]
+    elif status.hidden_wait:  # It may be any rank that waits for nobody.
+        free = [other for other in others if not other.is_waiting]
+        found = [other for other in free if not other.departure] or free or others
     elif (group_id := status.waits_in) and (group := status.group):
+        others = [other for other in others if other is not status]
         found = [o for o in others if o.silent or _is_behind(o, status.rank, group_id, group)]
         found = found or [other for other in others if _broke_off(other, group_id, group)]
     else:

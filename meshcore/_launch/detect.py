@@ -63,6 +63,14 @@ def launch_at(rank: int, world_size: int) -> Launch:
     return detect_launch({**env, **place, "MESHCORE_LAUNCHER": PlainVariables.name})
 
 
+def launch_in(env: Mapping[str, str]) -> Launch | None:
+    """The launch of another process, if it is one of several ranks."""
+    with contextlib.suppress(LaunchError):
+        if _innermost(_all_launchers(), _cleaned(env)).world_size > 1:
+            return detect_launch(env)
+    return None
+
+
 def local_rank_of(rank: int, world_size: int) -> int | None:
     """The launcher's local rank, if the launcher agrees on this process's rank and the size."""
     launch = _launch_if_at(rank, world_size)

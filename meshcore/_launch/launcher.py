@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from meshcore.errors import LaunchError
 
@@ -15,6 +15,8 @@ class Launch:
     rank: int
     world_size: int
     local_rank: int | None = None
+    #: How many ranks are on this host.
+    local_world_size: int | None = field(default=None, compare=False)
     master_addr: str | None = None
     master_port: int | None = None
     job_id: str | None = None
@@ -81,5 +83,6 @@ def read_place(
         rank=own_rank,
         world_size=world_size,
         local_rank=optional_integer(env, local_rank),
+        local_world_size=optional_integer(env, local_size),
         one_host=world_size in (1, optional_integer(env, local_size)),
     )

@@ -1,5 +1,6 @@
 """Slurm's srun."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -26,11 +27,20 @@ class Slurm(Launcher):
         hosts = env.get("SLURM_STEP_NODELIST")
         return replace(
             place,
+            local_world_size=_tasks_on_this_node(env),
             master_addr=first_host(hosts) if hosts else None,
             master_port=port_for_step(job, step),
             job_id=f"{job}.{step}",
             one_host=place.one_host or optional_integer(env, "SLURM_STEP_NUM_NODES") == 1,
         )
+
+
+def _tasks_on_this_node(env: Mapping[str, str]) -> int | None:
+    """From a list such as "2(x3),1"."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    node = optional_integer(env, "SLURM_NODEID") if counts else None
+    return counts[node] if node is not None and node < len(counts) else None
 
 
 def idle_tasks_warning(env: Mapping[str, str]) -> str | None:

@@ -12,6 +12,8 @@ from meshcore._torch.compat import RELEASE, c10d, uses_private_names
 from meshcore.backend import GroupSpec
 
 _REDUCE_OPS = {"prod": "PRODUCT"}
+#: The flight recorder and NCCL's health check then see only calls that go through the group.
+MONITORS_ARE_HOOKS = RELEASE >= (2, 16)
 
 
 @uses_private_names
@@ -33,18 +35,20 @@ def assemble(
 
 
 @uses_private_names
-def attach_monitors(group: Any, backend_name: str, ranks: Sequence[int]) -> None:
-    """From 2.16, NCCL's health check and flight recorder are hooks on the group."""
-    if RELEASE >= (2, 16):
+def attach_monitors(
+    group: Any, backend_name: str, ranks: Sequence[int], *, health_check: bool
+) -> None:
+    if MONITORS_ARE_HOOKS:
         module = c10d()
-        module.HealthCheckHook.attach(group)
+        if health_check:
+            module.HealthCheckHook.attach(group)
         config = module.BackendConfig(f"{group._device_types[0].type}:{backend_name}")
         module._maybe_attach_flight_recorder(group, config, list(ranks))
 
 
 @uses_private_names
 def detach_monitors(group: Any) -> None:
-    if RELEASE >= (2, 16):
+    if MONITORS_ARE_HOOKS:
         c10d()._remove_flight_recorder_hook(group)
 
 
@@ -67,6 +71,21 @@ def operations_issued(group: Any) -> int | None:
     """c10d's own count, which includes what torch issued directly. None if it keeps none."""
     try:
         return int(group._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):
+        return None
+
+
+def calls_issued(group: Any) -> int | None:
+    """The same, summed over the group's backends."""
+    natives = {backend_of(group, device) for device in group._device_types}
+    counts = [operations_issued(native) for native in natives]
+    return None if None in counts or not counts else sum(filter(None, counts))
+
+
+def name_of(native: Any) -> str | None:
+    """What a backend calls itself, which may not be the name that it was asked for by."""
+    try:
+        return str(native.name())
     except (RuntimeError, AttributeError):
         return None
 

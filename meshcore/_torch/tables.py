@@ -19,7 +19,8 @@ class _Watched(str):
 def on_destroy(group: Any, callback: Callable[[], None]) -> "weakref.finalize[[], Any]":
     """Call back from inside `dist.destroy_process_group`, which has no hook of its own."""
     configs = c10d()._world.pg_backend_config
-    configs[group] = watched = _Watched(configs[group])
+    if not isinstance(watched := configs[group], _Watched):
+        configs[group] = watched = _Watched(watched)
     finalizer = weakref.finalize(watched, callback)
     finalizer.atexit = False
     return finalizer
@@ -124,9 +125,34 @@ def describe(group: Any, device_type: str) -> tuple[tuple[int, ...], str | None]
     module = c10d()
     if not isinstance(group, module.ProcessGroup) or group not in module._world.pg_group_ranks:
         return None
-    pairs = (pair.split(":") for pair in module._world.pg_backend_config[group].split(","))
-    backends = {pair[0]: pair[-1] for pair in pairs}
-    return tuple(module._world.pg_group_ranks[group]), backends.get(device_type)
+    ranks, backends = members_and_backends(group)
+    return ranks, backends.get(device_type)
+
+
+@uses_private_names
+def is_entered(group: Any) -> bool:
+    """A default group is set a moment before torch knows its ranks."""
+    return group in c10d()._world.pg_group_ranks
+
+
+def is_simulated(group: Any) -> bool:
+    """Whether its other ranks are no processes."""
+    return c10d().get_backend(group) in ("fake", "threaded")
+
+
+@uses_private_names
+def groups() -> dict[str, Any]:
+    """Every group by its name. Another thread may be making or destroying one."""
+    world = c10d()._world
+    return {name: g for g, name in world.pg_names.copy().items() if g in world.pg_group_ranks}
+
+
+@uses_private_names
+def members_and_backends(group: Any) -> tuple[tuple[int, ...], dict[str, str]]:
+    """A known group's ranks, and its backend for each device type."""
+    world = c10d()._world
+    pairs = (pair.split(":") for pair in world.pg_backend_config[group].split(","))
+    return tuple(world.pg_group_ranks[group]), {pair[0]: pair[-1] for pair in pairs}
 
 
 def timeout_of(native: Any) -> timedelta | None:

@@ -7,8 +7,8 @@ import sys
 from types import FrameType
 
 _original = sys.exit
-#: The main thread's last call, if it was a failure: the status, and the caller's frame.
-_noted: list[tuple[str | int, FrameType]] = []
+#: The main thread's last call, if it was a failure: the exit, and the caller's frame.
+_noted: list[tuple[SystemExit, FrameType]] = []
 
 
 def wrap_sys_exit() -> None:
@@ -18,22 +18,29 @@ def wrap_sys_exit() -> None:
         import threading
 
         if threading.current_thread() is threading.main_thread():
-            _noted[:] = [(status, sys._getframe(1))] if status else []
+            noted = SystemExit(status)
+            noted.__context__ = sys.exception()
+            _noted[:] = [(noted, sys._getframe(1))] if status else []
         _original(status)
 
     sys.exit = exit  # type: ignore[assignment]
 
 
-def failing_exit() -> SystemExit | None:
-    """For an exit hook: the `sys.exit` that ends the process, unless its code is 0."""
+def cause_of_exit() -> BaseException | None:
+    """For an exit hook: what ends the process, unless it ends well."""
+    # `last_value` is set when Python prints an uncaught exception.
+    return getattr(sys, "last_value", None) or _failing_exit()
+
+
+def _failing_exit() -> SystemExit | None:
     import opcode
 
     if not _noted:
         return None
     frame: FrameType | None
-    status, frame = _noted.pop()
+    noted, frame = _noted[0]
     while frame is not None:
         if opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
             return None  # It was caught: a frame that it was raised in went on to its end.
         frame = frame.f_back
-    return SystemExit(status)
+    return noted

@@ -43,3 +43,8 @@ def name_error(error: BaseException) -> str:
     if from_cpp := re.match(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] (.*?)(?:\. |$)", first_line):
         first_line = from_cpp[1]  # Without the build machine's path, and the general advice.
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """A file's name or an error's text must not add lines, or steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -17,7 +17,7 @@ from meshcore._control.agreement import Agreement
 from meshcore._control.identity import digest, name_with_hosts
 from meshcore._control.proposals import Proposal
 from meshcore._diagnosis.diagnoser import Diagnoser
-from meshcore._diagnosis.watchdog import Watchdog
+from meshcore._diagnosis.stream_monitor import StreamMonitor
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice, describe_options
 from meshcore._torch import stores
@@ -84,7 +84,7 @@ class GroupCache:
         self._chosen: dict[tuple[tuple[int, ...], str, bool], Backend] = {}
         self._times_made: Counter[_Key] = Counter()
         self._private_store = stores.private_store()
-        self._watchdog: Watchdog | None = None
+        self._monitor: StreamMonitor | None = None
 
     def all(self) -> list[Group]:
         """In an order that all ranks share."""
@@ -93,8 +93,8 @@ class GroupCache:
     def add(self, connection: Connection, group_id: str, label: str, key: Any = None) -> Group:
         group = Group(connection, group_id, label, self._diagnoser, key=key, checked=self.checked)
         self._all.append(group)
-        if isinstance(connection, StreamConnection) and self._watchdog is None:
-            self._watchdog = Watchdog(self._diagnoser, self.all)
+        if isinstance(connection, StreamConnection) and self._monitor is None:
+            self._monitor = StreamMonitor(self._diagnoser, self.all)
         return group
 
     def remove(self, groups: Iterable[Group]) -> list[Group]:
@@ -104,9 +104,9 @@ class GroupCache:
             self._shared = {key: g for key, g in self._shared.items() if g not in gone}
         return gone
 
-    def stop_watching(self) -> None:
-        if self._watchdog is not None:
-            self._watchdog.close()
+    def stop_monitoring(self) -> None:
+        if self._monitor is not None:
+            self._monitor.close()
 
     def stale(self, members: Sequence[int], *, opens: bool) -> Stale:
         """Only groups inside `members` count, since all of a group must give it up together."""

@@ -2,13 +2,13 @@
 
 import atexit
 import os
-import sys
 import threading
 from collections.abc import Callable
 
 from meshcore._plugins import catalog
-from meshcore._util.exit_code import failing_exit
+from meshcore._util.exit_code import cause_of_exit
 from meshcore._util.threads import NAME_PREFIX, join_threads
+from meshcore._watchdog import watch
 
 _PATIENCE = 2.0
 _PROCESS = os.getpid()
@@ -19,8 +19,8 @@ open_worlds: dict[object, Callable[[BaseException | None], None]] = {}
 
 @atexit.register
 def _at_exit() -> None:
-    # `last_value` is set when Python prints an uncaught exception.
-    cause = getattr(sys, "last_value", None) or failing_exit()
+    watch.at_exit()
+    cause = cause_of_exit()
     if isinstance(cause, SystemExit) and os.getpid() == _PROCESS:  # A fork has no runtime to end.
         for backend in catalog.installed_backends():
             backend.exit_failing(cause.code if isinstance(cause.code, int) else 1)

@@ -24,6 +24,8 @@ from meshcore._torch.compat import c10d
 from meshcore._util.deadline import Deadline
 from meshcore._util.fork import disown_in_children, inherited_error
 from meshcore._util.settings import Timeout, checks_collectives, timeout_or_default
+from meshcore._watchdog import watch
+from meshcore._watchdog.settings import Settings
 from meshcore._world import devices, process_exit, teardown
 from meshcore._world.group_cache import GroupCache, Request, Stale
 from meshcore._world.torch_bridge import TorchBridge, choice_for_torch
@@ -73,6 +75,7 @@ class WorldState:
         self.meshes: Any = None
         self._agreements_held: Counter[str] = Counter()
         self._padding = 0
+        self._watchdog_settings = Settings.from_environment()
         self._joined = origin.simulated
         self._inherited = False
 
@@ -213,6 +216,8 @@ class WorldState:
         self.bridge, WorldState.default = bridge, self
         bridge.enter(self.groups.all(), self._padding)
         self._belong_to_process()
+        if self.size > 1 and not self.origin.simulated:
+            watch.default_world_began(self.diagnoser, self._watchdog_settings)
 
     def _belong_to_process(self) -> None:
         process_exit.open_worlds[self] = self.close
@@ -232,4 +237,5 @@ class WorldState:
                 "This world is closed, and so are its meshes. Make a new mesh to start again."
             )
             crash = None if isinstance(crash, SystemExit) and not crash.code else crash
+            watch.default_world_ends(self.diagnoser, crash)
             teardown.close_world(self, crash, abort=abort)

@@ -33,7 +33,7 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
     failed = crash or diagnoser.failure or (client and client.loss) or any(g.failed for g in groups)
     abort = abort or bool(failed)
     departure = diagnoser.depart(crash, aborted=abort)
-    state.groups.stop_watching()
+    state.groups.stop_monitoring()
 
     def shut_down() -> None:
         if bridge is not None:

@@ -14,6 +14,7 @@ from meshcore._control.identity import host_id
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
 from meshcore._torch import stores, tables
+from meshcore._watchdog.observing import own_groups
 from meshcore.backend import Backend, GroupSpec, NativeBackend, Options
 from meshcore.errors import BackendUnavailableError
 
@@ -75,7 +76,7 @@ def _create(name: str, request: Any, given_options: object) -> Any:
 
     connection = connect(backend, spec)
     assert isinstance(connection, TransportConnection)
-    group = Group(connection, spec.name, spec.description)
+    own_groups.groups[spec.name] = group = Group(connection, spec.name, spec.description)
     return for_c10d(connection.torch_side(group), backend.device_types, spec)
 
 

@@ -9,6 +9,7 @@ from meshcore._comm.group import Group
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
 from meshcore._torch import tables
+from meshcore._watchdog.observing import own_groups
 from meshcore._world.group_cache import Request
 from meshcore._world.torch_backends import name_in_torch
 from meshcore.backend import NativeBackend, Options
@@ -84,6 +85,7 @@ class TorchBridge:
         store = group.connection.spec.store
         tables.enter(process_group, name, group.backend.device_types, group.ranks, store)
         self._entered[group] = tables.on_destroy(process_group, group.mark_stopped)
+        own_groups.groups[group.name] = group
         group.on_close.append(partial(self._remove, group))
 
     def _remove(self, group: Group) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import meshcore
-from meshcore.cli import bench, check, doctor, plan
+from meshcore.cli import bench, check, doctor, plan, run, status
 
-_COMMANDS = (doctor, plan, bench, check)
+_COMMANDS = (run, status, doctor, plan, bench, check)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,9 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         module.declare(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        if module is not run:
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.set_defaults(run=module.run, prog=command.prog)
-    options, strays = parser.parse_known_args(arguments)
+    words, program = list(sys.argv[1:] if arguments is None else arguments), list[str]()
+    if words[:1] == ["run"]:
+        words[1:], program = run.split(words[1:])
+    options, strays = parser.parse_known_args(words, argparse.Namespace(program=program))
     if strays and hasattr(options, "dims") and not any(word.startswith("--") for word in strays):
         options.dims += strays  # argparse takes only the first run of positional arguments.
     elif strays:
@@ -41,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             2, f"{options.prog}: unknown argument {strays[0]!r}. See {options.prog} --help.\n"
         )
     try:
-        return int(options.run(options))
+        outcome = options.run(options)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it ends.
         return 141
@@ -50,3 +54,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    return int(outcome() if callable(outcome) else outcome)

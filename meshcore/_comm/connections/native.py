@@ -31,8 +31,9 @@ def connect_native(backend: NativeBackend, spec: GroupSpec) -> "NativeConnection
     group = native_group.assemble(
         native, backend.name, backend.device_types, spec, bind=backend.stream_ordered
     )
-    if backend.stream_ordered:
-        native_group.attach_monitors(group, backend.name, spec.ranks)
+    native_group.attach_monitors(
+        group, backend.name, spec.ranks, health_check=backend.stream_ordered
+    )
     backend.prepare_group(group, native, spec)
     return wrap_native(backend, spec, group, native, owned=True)
 
@@ -98,8 +99,8 @@ class NativeConnection(Connection):
         return direct
 
     def _issuer(self, operation: str, op: str | None) -> Callable[[Any, Any], Any]:
-        # Hooks that the user, or a stream's monitors, have added sit on the group.
-        hooked = self.backend.stream_ordered or not self._owned
+        # Hooks that the user, or torch's monitors, have added sit on the group.
+        hooked = self.backend.stream_ordered or not self._owned or native_group.MONITORS_ARE_HOOKS
         return native_group.issuer(self.group if hooked else self.native, operation, op)
 
     def wait(self, call: Call, pending: Any) -> None:

@@ -30,13 +30,13 @@ class Stream(Protocol):
     def unfinished_call(self, older_than: float) -> Call | None: ...
 
 
-class Watchdog:
+class StreamMonitor:
     def __init__(self, diagnoser: Diagnoser, streams: Callable[[], Iterable[Stream]]) -> None:
         self._diagnoser = diagnoser
         self._streams = streams
         self._logged: set[tuple[str, Call]] = set()
         self._closed = threading.Event()
-        self._threads = ThreadPool("watchdog")
+        self._threads = ThreadPool("streams")
         self._threads.submit(self._run)
 
     def close(self) -> None:
