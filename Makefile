@@ -10,7 +10,7 @@ SHM_SOURCES := plugins/shm/setup.py $(wildcard plugins/shm/csrc/*)
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist loadscope --no-loadscope-reorder
 
 .PHONY: demo test test-services test-bridge test-frameworks test-gpu test-install check-mpi
-.PHONY: lint bench faults soak
+.PHONY: lint bench faults faults-sample soak
 
 demo: $(DEMO_VENV)/ready
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(DEMO_VENV)/bin/torchrun --standalone \
@@ -48,13 +48,17 @@ lint: $(VENV)/ready
 	$(BIN)/lint-imports
 
 bench: $(VENV)/ready
-	for name in geometry dtensor overhead startup agreement mpi training; do \
+	for name in geometry dtensor overhead startup agreement mpi training watchdog_cost watchdog_scale; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/shm.py --plot docs/shm.svg
 	for ranks in 2 4 8; do $(BIN)/python benchmarks/shm.py --ranks $$ranks || exit; done
 
 faults: $(VENV)/ready
 	$(BIN)/python tests/fault_run.py
+	$(BIN)/python tests/watchdog_fault_run.py
+
+faults-sample: $(VENV)/ready
+	$(BIN)/python tests/watchdog_fault_run.py --trials 12
 
 soak: $(VENV)/ready
 	$(BIN)/python tests/shm_soak.py

@@ -9,7 +9,7 @@ from meshcore._control.identity import Process, RankSet
 from meshcore._diagnosis.job_verdict import judge_hang
 from meshcore._diagnosis.job_wording import describe
 from meshcore._diagnosis.status import Status
-from meshcore._diagnosis.stragglers import Arrivals, Series, find_stragglers
+from meshcore._diagnosis.stragglers import Arrivals, ClockOffset, Series, find_stragglers
 from meshcore._torch.flight_recorder import read_entry
 from meshcore._watchdog.observing.progress import TorchGroup, read_progress
 
@@ -17,7 +17,7 @@ GROUPS = {"a": (0, 1), "b": (1, 2), "all": (0, 1, 2)}
 
 
 def on_stream(rank, *calls, groups=GROUPS, where="train.py:1 in main"):
-    """Each call is its group, its number or 0, its title, and whether the device has finished it."""
+    """A call is its group, its number or 0, its title, and whether the device has finished it."""
     entries = [
         read_entry(
             {
@@ -124,8 +124,7 @@ def test_a_verdict_for_4000_ranks_fits_a_screen_and_keeps_text_as_text():
 def arrivals(seed, delays, clocks=(0, 0, 0, 0), jitter=0.0):
     """A 2 x 2 job, which computes, meets in rows, and then meets in columns."""
     draw, now = random.Random(seed), [0.0] * 4
-    series = [[Series(f"{kind}{i}", False, [], []) for kind, i in (("row", r // 2), ("column", r % 2))]
-              for r in range(4)]  # fmt: skip
+    series = [[Series(g, False, [], []) for g in (f"row{r // 2}", f"col{r % 2}")] for r in range(4)]
     for step in range(1, 41):
         now = [t + 0.2 + delays.get(r, 0) + draw.random() * jitter for r, t in enumerate(now)]
         for index, peer in enumerate((1, 2)):
@@ -134,7 +133,9 @@ def arrivals(seed, delays, clocks=(0, 0, 0, 0), jitter=0.0):
                 series[rank][index].microseconds.append(int(1e6 * (now[rank] + clocks[rank])))
             now = [max(now[rank], now[rank ^ peer]) + 0.001 for rank in range(4)]
     return [
-        Arrivals(Process(rank, "host", 7, f"host {rank}"), own, int(1e6 * clocks[rank]))
+        Arrivals(
+            Process(rank, "host", 7, f"host {rank}"), own, ClockOffset(int(1e6 * clocks[rank]), 900)
+        )
         for rank, own in enumerate(series)
     ]
 
@@ -147,3 +148,9 @@ def test_stragglers(seed):
     assert [late.rank for late in found] == [3, 0]
     assert [late.seconds_per_step for late in found] == pytest.approx([0.1, 0.05], abs=0.01)
     assert found[0].step_seconds == pytest.approx(0.307, abs=0.01)
+
+
+def test_a_poor_reading_of_a_clock_makes_no_straggler():
+    even = arrivals(0, {})
+    even[1] = replace(even[1], clock=ClockOffset(-80_000, 100_000))
+    assert find_stragglers(even) == []

@@ -1,4 +1,4 @@
-"""Faults at random ranks and steps of plain torch jobs, and jobs with none. `make faults` runs it."""
+"""Faults at random ranks and steps of plain torch jobs, and jobs with none."""
 
 import argparse
 import random

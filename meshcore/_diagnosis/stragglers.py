@@ -7,7 +7,7 @@ added up over all its groups, and a straggler is one that waits much less than m
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median, median_high
+from statistics import median, median_high, median_low
 
 from meshcore._control.identity import Process
 
@@ -29,11 +29,18 @@ class Series:
 
 
 @dataclass(frozen=True)
+class ClockOffset:
+    """Microseconds by which a rank's clock is ahead of the asker's, and by which that may be off."""
+
+    ahead: int
+    error: int
+
+
+@dataclass(frozen=True)
 class Arrivals:
     process: Process
     series: list[Series]
-    #: Microseconds by which this rank's clock is ahead of the asker's, at most.
-    clock_ahead: int = 0
+    clock: ClockOffset | None = None
 
 
 @dataclass(frozen=True)
@@ -77,14 +84,14 @@ def find_stragglers(arrivals: Iterable[Arrivals]) -> list[Straggler]:
 
 
 def _on_one_clock(ranks: Mapping[int, Arrivals]) -> dict[int, dict[tuple[str, int], int]]:
-    """A delay can only enlarge an offset, so a host's smallest is its best."""
-    ahead: dict[str, int] = {}
-    for found in ranks.values():
-        host = found.process.host_id
-        ahead[host] = min(found.clock_ahead, ahead.get(host, found.clock_ahead))
+    """A host's clock is corrected only if its best reading proves it wrong."""
+    readings = [(found.clock, found.process.host_id) for found in ranks.values() if found.clock]
+    best = {host: clock for clock, host in sorted(readings, key=lambda pair: -pair[0].error)}
+    base = median_low([clock.ahead for clock in best.values()] or [0])  # The asker's may be wrong.
+    ahead = {host: c.ahead - base for host, c in best.items() if abs(c.ahead - base) > c.error}
     return {
         rank: {
-            (series.group_id, number): time - ahead[found.process.host_id]
+            (series.group_id, number): time - ahead.get(found.process.host_id, 0)
             for series in found.series
             for number, time in zip(series.numbers, series.microseconds, strict=True)
         }

@@ -4,6 +4,7 @@ Each rank waits on a key of its own, so a healthy job sends nothing. Nothing her
 """
 
 import socket
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Protocol, TypeVar
 from meshcore._control.codec import decode, encode
 from meshcore._control.identity import Process
 from meshcore._diagnosis.status import Status
+from meshcore._diagnosis.stragglers import ClockOffset
 from meshcore._torch.store_socket import StoreSocket
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ STORE_TIMEOUT, GRACE = 2.0, 2.0
 _GRACE_PER_RANK = 0.001
 # A departure may be an earlier attempt's, from a rank whose successor has yet to speak.
 _GRACE_FOR_DEPARTED = 0.3
+_CLOCK_STEP, _CLOCK_READINGS = 0.001, 5
 
 
 class Store(Protocol):
@@ -75,12 +78,31 @@ class Channel:
             self.store.delete_key(f"ask/{rank}")
         return woken
 
+    def show_clock(self, seconds: float) -> None:
+        """Keep writing this host's time. The store has no clock of its own to compare others by."""
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            self.put("clock", time.time_ns() // 1000)
+            time.sleep(_CLOCK_STEP)
+
+    def read_clock(self) -> ClockOffset | None:
+        """A time that is new in one reading was written after the reading before it began."""
+        offsets, last, began = [], None, 0
+        for _ in range(_CLOCK_READINGS):
+            asked, shown = time.time_ns() // 1000, self.get("clock", int)
+            now = time.time_ns() // 1000
+            if shown and last and shown != last:
+                offsets.append(ClockOffset(now - shown, 2 * (now - began)))
+            last, began = shown, asked
+            time.sleep(_CLOCK_STEP)
+        return min(offsets, key=lambda offset: offset.error, default=None)
+
     def survey(
         self, ranks: Iterable[int], pause: Callable[[float], None], grace: float = GRACE
     ) -> dict[int, Status]:
         """Fresh statuses. Only pauses count as time, so a slow store makes no rank look silent."""
         silent, found = list(ranks), dict[int, Status]()
-        number, waited = self.store.add("surveys", 1), 0.0
+        number, waited, patience = self.store.add("surveys", 1), 0.0, grace / 2
         self.wake(silent)
         while silent and waited < grace:
             pause(step := min(0.005 + waited / 4, 0.2, grace - waited + 0.001))
@@ -90,13 +112,18 @@ class Channel:
                 r: status or Status(Process(r)) for r, status in zip(silent, fetched, strict=True)
             }
             dead = _proved_dead(found, number)
-            silent = [
-                rank
-                for rank in silent
-                if found[rank].survey < number
-                and rank not in dead
-                and not (found[rank].departure and waited > _GRACE_FOR_DEPARTED)
-            ]
+            asked, silent = (
+                len(silent),
+                [
+                    rank
+                    for rank in silent
+                    if found[rank].survey < number
+                    and rank not in dead
+                    and not (found[rank].departure and waited > _GRACE_FOR_DEPARTED)
+                ],
+            )
+            if len(silent) < asked:  # While answers still come, the rest may be on their way.
+                grace = max(grace, waited + patience)
         dead = _proved_dead(found, number)
         for rank, status in found.items():
             if status.survey < number and not status.departure:

@@ -26,7 +26,6 @@ from meshcore._watchdog.settings import Settings
 ABORT_CODE = 75
 # For a rank that is known to be running, to do one thing.
 _SHORT_WAIT = 0.5
-_CLOCK_READINGS = 8
 
 #: A verdict's kind and ranks.
 Fault = tuple[Kind, tuple[int, ...]]
@@ -220,14 +219,10 @@ class Member:
             report.write(announcement.entry, self.settings.report)
 
     def _serve_arrivals(self, channel: Channel) -> None:
-        """For `meshcore status`, which keeps writing its own clock's time while it asks."""
         request = channel.get("arrivals", tuple[int, int])
         if request is None or request[0] <= self._arrivals_served:
             return
         self._arrivals_served, count = request
-        readings = (
-            (channel.get("clock", int) or 0, time.time_ns()) for _ in range(_CLOCK_READINGS)
-        )
-        ahead = min(own - theirs for theirs, own in readings) // 1000
-        arrivals = Arrivals(self.observer.process, self.observer.series(count), ahead)
+        clock = channel.read_clock()
+        arrivals = Arrivals(self.observer.process, self.observer.series(count), clock)
         channel.put(f"arrivals/{self.rank}", arrivals)

@@ -11,7 +11,6 @@ examples:
 import argparse
 import contextlib
 import json
-import time
 from dataclasses import asdict, dataclass
 
 from meshcore._diagnosis.job_verdict import JobVerdict, Statuses, judge_hang
@@ -28,7 +27,6 @@ from meshcore.errors import CommError
 _MOST_PLACES, _MOST_STRAGGLERS = 8, 4
 # The whole job's, since one process reads them all.
 _MOST_ARRIVALS = 400_000
-_CLOCK_STEP = 0.001
 
 
 @dataclass(frozen=True)
@@ -125,15 +123,8 @@ def _ask(address: tuple[str, int]) -> tuple[Statuses, list[Arrivals]]:
 
 
 def _survey(channel: Channel, size: int) -> tuple[Statuses, list[Arrivals]]:
-    def show_clock(seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            channel.put("clock", time.time_ns())
-            time.sleep(_CLOCK_STEP)
-
-    show_clock(_CLOCK_STEP)
     channel.put("arrivals", (channel.store.add("surveys", 1), _MOST_ARRIVALS // size))
-    statuses = channel.survey(range(size), show_clock, grace_for(size))
+    statuses = channel.survey(range(size), channel.show_clock, grace_for(size))
     keys = [f"arrivals/{rank}" for rank, status in statuses.items() if not status.has_ended]
     return statuses, list(filter(None, channel.get_each(keys, Arrivals)))
 
