@@ -36,7 +36,7 @@ def test_python_blocks_run_in_order(page):
 
 def test_commands_are_accepted(monkeypatch, tmp_path):
     """Plans are made. The other commands, which have tests of their own, are only parsed."""
-    for name in ("bench", "check", "doctor"):
+    for name in ("bench", "check", "doctor", "run", "status"):
         monkeypatch.setattr(f"meshcore.cli.{name}.run", lambda options: 0)
     monkeypatch.chdir(tmp_path)
     texts = [block for page in PAGES for block in blocks(page, "sh")]

@@ -27,6 +27,7 @@ def gathered(comm, rank):
 
 @on_ranks(4)
 def test_equal_meshes_share_their_groups(rank):
+    meshcore.watch(warn_after=0)  # The watchdog connects in its own time.
     first = init_device_mesh("cpu", (2, 2), mesh_dim_names=NAMES)
     sockets = len(psutil.Process().net_connections())
     others = [init_device_mesh("cpu", (2, 2), backend=name) for name in (None, " Gloo ")]

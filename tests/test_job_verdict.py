@@ -1,7 +1,9 @@
 """Verdicts and stragglers from made-up records. For streams, these stand in for NCCL's."""
 
+import json
 import random
 from dataclasses import replace
+from datetime import datetime
 
 import pytest
 
@@ -11,6 +13,7 @@ from meshcore._diagnosis.job_wording import describe
 from meshcore._diagnosis.status import Status
 from meshcore._diagnosis.stragglers import Arrivals, ClockOffset, Series, find_stragglers
 from meshcore._torch.flight_recorder import read_entry
+from meshcore._watchdog import report
 from meshcore._watchdog.observing.progress import TorchGroup, read_progress
 
 GROUPS = {"a": (0, 1), "b": (1, 2), "all": (0, 1, 2)}
@@ -119,6 +122,16 @@ def test_a_verdict_for_4000_ranks_fits_a_screen_and_keeps_text_as_text():
     said = describe(verdict, statuses)
     assert len(said.splitlines()) <= 10
     assert r"\x1b[2J\n.py:0 in load" in said
+
+
+def test_a_line_of_the_report_keeps_the_fields_of_format_1(tmp_path):
+    statuses = dict(enumerate([on_stream(0, ("a", 1, "barrier", False)), on_stream(1)]))
+    report.write(report.Entry.of(judge_hang(statuses, 30), statuses), tmp_path / "report")
+    line = json.loads((tmp_path / "report").read_text())
+    assert datetime.fromisoformat(line.pop("time")).tzinfo
+    assert line.pop("message").startswith("rank 0 has waited 40 s in barrier 1 on a.")
+    expected = {"kind": "absent", "ranks": [1], "hosts": ["node-0"], "only_waiting": [0]}
+    assert line == {**expected, "seconds": 40, "format": 1}
 
 
 def arrivals(seed, delays, clocks=(0, 0, 0, 0), jitter=0.0):

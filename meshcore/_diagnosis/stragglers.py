@@ -30,7 +30,7 @@ class Series:
 
 @dataclass(frozen=True)
 class ClockOffset:
-    """Microseconds by which a rank's clock is ahead of the asker's, and by which that may be off."""
+    """Microseconds by which a rank's clock is ahead of the asker's, give or take `error`."""
 
     ahead: int
     error: int

@@ -60,7 +60,7 @@ class Loop:
         self._thread: threading.Thread | None = None
         self._member: Member | None = None
         self._judge: HangJudge | None = None
-        self._judged = self._stopping = self._warned = self._inherited = False
+        self._judged = self._stopping = self._warned = self._overran = self._inherited = False
         self._group_identity: int | None = None
         self._on_destroy: weakref.finalize[[], Any] | None = None
         self._requests: queue.SimpleQueue[_Leaving] = queue.SimpleQueue()
@@ -83,8 +83,10 @@ class Loop:
             return
         self._sigterm.close(endings.LONGEST_HOLD)
         self._stopping = True
-        self._interrupter.send(b"!")
-        self._threads.close(0.2)
+        self._wake()
+        self._threads.close(0.1 if self._overran else endings.LONGEST_HOLD)
+        self._interrupt.close()
+        self._interrupter.close()
 
     def disown(self) -> None:
         """A child that kept the connection would make a dead rank look frozen to the store."""
@@ -99,9 +101,13 @@ class Loop:
         if self._stopping:
             return
         self._requests.put(leaving)
-        self._interrupter.send(b"!")
+        self._wake()
         if threading.current_thread() is not self._thread:
-            leaving.done.wait(leaving.deadline - time.monotonic())
+            self._overran = not leaving.done.wait(leaving.deadline - time.monotonic())
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # Another thread has closed the watchdog.
+            self._interrupter.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _destroyed(self) -> None:
         if tables.default_group() is None:  # Else a world has replaced it, on the same store.
@@ -122,7 +128,6 @@ class Loop:
             if not (self._stopping or self._guarded(self._tick)):
                 self._sleep(_TICK)
         self._guarded(self._sign_off)
-        self._interrupt.close()
 
     def _guarded(self, step: Any) -> bool:
         """Whether it went well. Nothing that goes wrong here may reach the job."""
