@@ -156,7 +156,11 @@ def members_and_backends(group: Any) -> tuple[tuple[int, ...], dict[str, str]]:
 
 
 def timeout_of(native: Any) -> timedelta | None:
-    return getattr(getattr(native, "options", None), "_timeout", None)
+    try:
+        timeout: timedelta = native.options._timeout
+    except (AttributeError, RuntimeError):  # A backend that is written in Python raises the latter.
+        return None
+    return timeout
 
 
 @uses_private_names
