@@ -34,8 +34,8 @@ class _Case:
     #: None if the store is out of reach.
     claim: Claim | None
     fault: Fault | None = None
-    #: Another fault, which the last survey found and the next must confirm.
-    suspected: Fault | None = None
+    #: Another fault that a survey has found, and when.
+    suspected: tuple[Fault, float] | None = None
     #: A repeat is announced only once it has lasted twice as long as any before.
     announced: bool = False
     #: The key under which the longest such wait so far is kept.
@@ -127,9 +127,7 @@ class HangJudge:
             return
         fault = verdict.kind, verdict.ranks
         if not (case.fault and is_same_fault(case.fault, fault)):
-            # While a wait ends, each rank in its chain is briefly the one that the rest wait for.
-            if (case.fault or not own_wait_stands) and case.suspected != fault:
-                case.suspected, case.next_survey = fault, now + settings.overdue
+            if (case.fault or not own_wait_stands) and not self._is_confirmed(case, fault):
                 return
             case.fault, case.announced = fault, False
             case.history = f"history/{_signature(verdict, statuses)}"
@@ -149,6 +147,14 @@ class HangJudge:
             member.abort_job(tuple(rank for rank in verdict.ranks if statuses[rank].silent))
         interval = min(max(waited / 8, 2), _LONGEST_BETWEEN_SURVEYS)
         case.next_survey = now + min(interval, due - waited)
+
+    def _is_confirmed(self, case: _Case, fault: Fault) -> bool:
+        """While a wait ends, each rank in its chain is briefly the one that the rest wait for."""
+        now = time.monotonic()
+        if not (case.suspected and case.suspected[0] == fault):
+            case.suspected = fault, now
+        case.next_survey = case.suspected[1] + self._member.settings.overdue * (fault[0] in _LATE)
+        return now >= case.next_survey
 
     def _close(self, case: _Case, *, resolved: bool) -> None:
         member, self._case = self._member, None
