@@ -116,8 +116,10 @@ def test_under_torchrun_the_verdict_comes_before_it_ends_the_job(tmp_path):
         "--tee=3",
     ]
     launcher.append(f"--log-dir={tmp_path}")
+    # A death needs no wait, and on a busy machine a rank may start seconds after the others.
+    patient = {"flags": ["--warn-after", 60], "python": ()}
     faults, output, code = watched_under(
-        launcher, tmp_path, "ddp", "kill", "--culprit=2", python=()
+        launcher, tmp_path, "ddp", "kill", "--culprit=2", **patient
     )
     assert (faults, code) == ([("died", [2])], 1)
     assert output.count("meshcore: the job has failed") == 1

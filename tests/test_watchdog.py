@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import meshcore
+from meshcore._util.signal_flag import SignalFlag
 from support.ranks import run
 from support.watched import KINDS, WARN_AFTER, plain_job, watched
 
@@ -254,6 +255,31 @@ def test_sigterm_to_one_rank_names_it():
         job.signal(signal.SIGTERM, [1])
         assert job.exit_codes() == [1, -signal.SIGTERM, 1]
         assert job.faults() == [("ended", [1])]
+
+
+def test_sigterm_is_noted_safely_while_threads_run_python():
+    def main(rank):
+        def recurse(depth):
+            return depth and recurse(depth - 1)
+
+        flag = SignalFlag(signal.SIGTERM)
+        threading.Thread(target=lambda: [recurse(50) for _ in range(10**9)], daemon=True).start()
+        before = flag.is_set()
+        signals = f"for i in $(seq 500); do kill {os.getpid()} || exit; sleep 0.001; done"
+        subprocess.run(signals, shell=True, check=True)
+        return before, flag.is_set(), flag.restore_default(), flag.is_set()
+
+    assert run(1, main) == [(False, True, True, False)]
+
+
+def test_a_script_may_put_the_default_action_back():
+    def main(rank):
+        begin()
+        signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_IGN))
+        time.sleep(0.3)
+        return summed()
+
+    assert run(2, main) == [2, 2]
 
 
 def test_sigterm_ends_a_rank_that_waits_and_a_death_before_it_is_named():

@@ -1,26 +1,25 @@
 """Seeing SIGTERM, and putting off the death that it brings, while the main thread is stuck in C++.
 
-A Python handler would not run then, and the script would see it. `faulthandler`'s handler only
-writes to a descriptor, and `signal.signal` replaces it as it would the default. Where the script
-has a handler of its own, the wakeup descriptor tells of the signal.
+A Python handler would not run then, and the script would see it, so a `SignalFlag` takes it.
+Where the script has a handler of its own, the wakeup descriptor tells of it.
 """
 
 import contextlib
-import faulthandler
 import os
-import re
 import signal
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
+from meshcore._util.signal_flag import SignalFlag
+from meshcore._util.sockets import readable
 from meshcore._util.threads import ThreadPool
 
 _CREDENTIALS = struct.Struct("3i")
 _STOP = b"\0"
+_POLL_INTERVAL = 0.05
 
 _active: "Sigterm | None" = None
 _forking = threading.local()
@@ -34,13 +33,10 @@ class Sigterm:
         self._reader, self._writer = socket.socketpair(type=socket.SOCK_DGRAM)
         self._reader.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._writer.setblocking(False)
+        self._flag, self._fatal = SignalFlag(signal.SIGTERM), False
         self._threads = ThreadPool("sigterm")
         self._threads.submit(self._listen)
         self._has_wakeup = _on_main_thread() and self._take_wakeup_descriptor()
-        self._intercepts = not _is_caught() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        if self._intercepts:
-            # With one thread's stack only, it writes nothing if a C++ thread gets the signal.
-            faulthandler.register(signal.SIGTERM, self._writer.fileno(), all_threads=True)
 
     def seen(self) -> bool:
         """A script's handler may have run before our thread has."""
@@ -51,7 +47,7 @@ class Sigterm:
                     time.sleep(0.002)
             except OSError:
                 break
-        return self._seen
+        return self._seen or self._fatal or self._flag.is_set()
 
     def close(self, seconds: float) -> None:
         """If SIGTERM has come, this does not return."""
@@ -75,46 +71,41 @@ class Sigterm:
     def _release(self) -> None:
         global _active
         _active = None
-        self._stop_intercepting()
+        if self._flag.restore_default():
+            self._fatal = True
         if self._has_wakeup and _on_main_thread():
             self._has_wakeup = False
             if (current := signal.set_wakeup_fd(-1)) != self._writer.fileno():
                 signal.set_wakeup_fd(current)
 
-    def _stop_intercepting(self) -> None:
-        # This puts the default back, and so would undo a handler that the script has set since.
-        if self._intercepts and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            faulthandler.unregister(signal.SIGTERM)
-
     def _listen(self) -> None:
-        while True:
-            space = socket.CMSG_SPACE(_CREDENTIALS.size)
-            data, notes, _, _ = self._reader.recvmsg(2, space, socket.MSG_PEEK)
-            # A child that was forked in C has this descriptor too.
-            own = _CREDENTIALS.unpack(notes[0][2])[0] == os.getpid()
-            fatal, handled = len(data) > 1, data == bytes([signal.SIGTERM])
-            self._seen |= own and (fatal or handled)
-            self._reader.recv(2)
-            if own and data == _STOP:
-                return
-            if own and handled:
+        stopped = False
+        while not (stopped or self._fatal):
+            data = self._receive() if readable([self._reader], _POLL_INTERVAL) else b""
+            if data == bytes([signal.SIGTERM]):
                 self._on_signal(False)
-            elif own and fatal:
-                try:
-                    self._on_signal(True)
-                finally:
-                    self._stop_intercepting()
-                    os.kill(os.getpid(), signal.SIGTERM)
+            stopped = data == _STOP
+            if self._flag.is_set():
+                self._fatal = True
+        if self._fatal:
+            try:
+                self._on_signal(True)
+            finally:
+                self._flag.restore_default()
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def _receive(self) -> bytes:
+        space = socket.CMSG_SPACE(_CREDENTIALS.size)
+        data, notes, _, _ = self._reader.recvmsg(1, space, socket.MSG_PEEK)
+        # A child that was forked in C has this descriptor too.
+        own = _CREDENTIALS.unpack(notes[0][2])[0] == os.getpid()
+        self._seen |= own and data == bytes([signal.SIGTERM])
+        self._reader.recv(1)
+        return data if own else b""
 
 
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _is_caught() -> bool:
-    """Python does not know of handlers that were set in C."""
-    mask = re.findall(rb"SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes())
-    return bool(mask and int(mask[0], 16) >> (signal.SIGTERM - 1) & 1)
 
 
 def _before_fork() -> None:
