@@ -260,7 +260,7 @@ def test_sigterm_to_one_rank_names_it():
 def test_sigterm_is_noted_safely_while_threads_run_python():
     def main(rank):
         def recurse(depth):
-            return depth and recurse(depth - 1)
+            return depth and next(map(recurse, [depth - 1]))  # Through C, as torch does.
 
         flag = SignalFlag(signal.SIGTERM)
         threading.Thread(target=lambda: [recurse(50) for _ in range(10**9)], daemon=True).start()
