@@ -24,6 +24,7 @@ from .backend import Backend as Backend
 from .backend import GroupSpec as GroupSpec
 from .backend import NativeBackend as NativeBackend
 from .backend import Options as Options
+from .backend import StreamTransport as StreamTransport
 from .backend import Transport as Transport
 from .errors import BackendUnavailableError as BackendUnavailableError
 from .errors import ClosedError as ClosedError

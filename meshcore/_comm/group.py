@@ -5,13 +5,15 @@ import copy
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import torch
 
+from meshcore._comm.aborting import abort_together
 from meshcore._comm.builtin_backends import UnusedBackend
 from meshcore._comm.communicator import Communicator
 from meshcore._comm.connections.base import Connection
@@ -25,6 +27,7 @@ from meshcore._diagnosis.status import Call, GroupStatus, Health
 from meshcore._diagnosis.verdict import Verdict
 from meshcore._util.fork import disown_in_children, inherited_error
 from meshcore._util.signals import from_signal_handler
+from meshcore._util.threads import WAIT_SLICE, finishes
 from meshcore._util.wording import name_error, name_ranks
 from meshcore.backend import NativeBackend
 from meshcore.errors import ClosedError, CommError, CommTimeoutError, MeshcoreError, MismatchError
@@ -54,6 +57,8 @@ class Group:
         self.key = key
         #: What any further call raises.
         self.refusal: MeshcoreError | None = None
+        #: If another thread has found that the group failed: its search for the cause.
+        self.explanation: Future[None] | None = None
         self.health = Health.SOUND
         self.stopped = False
         #: Whether it stands for a fake dimension, and so connects nothing.
@@ -64,10 +69,11 @@ class Group:
         self.collectives = 0
         #: The last collectives, each with its size in bytes and the time at which it was made.
         self.history: deque[tuple[Call, int, int]] = deque(maxlen=_HISTORY)
-        #: The call that this rank is in, or failed in. Its peers are ranks in the group.
+        #: The call that this rank is in. Its peers are ranks in the group.
         self.call: Call | None = None
         #: Gloo drops a message whose `Work` is freed, so they are kept until awaited.
         self.unawaited: set[Work] = set()
+        self._failed_call: Call | None = None
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
         self._labels = [label]
@@ -102,23 +108,38 @@ class Group:
         return self._process_group
 
     def status(self) -> GroupStatus:
+        """A call that the device has yet to begin has not been made."""
+        running, queued = self._device_backlog()
         sent, received = (
-            {self.ranks[member]: count for member, count in dict(counts).items()}
-            for counts in (self._sent, self._received)
+            {
+                self.ranks[member]: count - sum(call[end] == member for call in queued)
+                for member, count in dict(counts).items()
+            }
+            for counts, end in ((self._sent, 2), (self._received, 3))
         )
-        if call := self.call or self.unfinished_call(_STUCK_ON_DEVICE):
+        collectives = next((call[1] - 1 for call in queued if call[1]), self.collectives)
+        if running or queued:
+            call = _as_one(running)
+        else:
+            call = self._failed_call or self.call or self.unfinished_call(_STUCK_ON_DEVICE)
+        if call:
             dst, src = (None if member is None else self.ranks[member] for member in call[2:])
             call = (call[0], call[1], dst, src)
         # Gloo's own count mixes messages in, and then says nothing about who is behind.
         issued = None if sent or received else self.connection.operations_issued()
-        counts = self.collectives, sent, received, issued
+        counts = collectives, sent, received, issued
         return GroupStatus(self.label, self._members[0], *counts, call, self.health)
+
+    def _device_backlog(self) -> tuple[Sequence[Call], Sequence[Call]]:
+        return ((), ()) if self.refusal else self.connection.device_backlog()
 
     def unfinished_call(self, older_than: float) -> Call | None:
         return None if self.refusal else self.connection.unfinished_call(older_than)
 
     def queued_collective(self) -> Call | None:
         """The oldest that a transport has yet to finish. DDP waits for it out of our sight."""
+        if self.on_stream:
+            return _as_one(self._device_backlog()[0])
         behind, history = len(self.connection.backlog), self.history
         return history[-behind][0] if 0 < behind <= len(history) else None
 
@@ -130,6 +151,10 @@ class Group:
         return isinstance(self.backend, NativeBackend)
 
     @property
+    def on_stream(self) -> bool:
+        return self.connection.on_stream
+
+    @property
     def seconds(self) -> float:
         return self.connection.seconds
 
@@ -139,7 +164,13 @@ class Group:
 
     def _require_open(self) -> None:
         if self.refusal is not None:
-            raise copy.copy(self.refusal)
+            raise self._explained_refusal()
+
+    def _explained_refusal(self) -> MeshcoreError:
+        while self.explanation and not finishes(self.explanation, WAIT_SLICE):
+            pass
+        assert self.refusal
+        return copy.copy(self.refusal)
 
     def require_sound(self) -> None:
         self._require_open()
@@ -192,19 +223,23 @@ class Group:
         self.call = None
 
     def fail(self, call: Call, cause: BaseException) -> NoReturn:
-        own_doing = type(cause) is torch.OutOfMemoryError or from_signal_handler(cause)
-        broken = isinstance(cause, _BROKEN) and not own_doing
         if self.refusal is None:
             # An asynchronous call that failed unawaited brings down the next one, and is the cause.
-            self.call = failure[0] if (failure := self.connection.failure) else call
-            self._diagnose(f"{self.call[0]} on {self.label}", cause, broken)
-        if broken and self.refusal:
-            raise copy.copy(self.refusal) from cause
+            call = failure[0] if (failure := self.connection.failure) else call
+            # A device's abort may wait for another group's kernel.
+            abort = (
+                partial(abort_together, [self.wake_peers]) if self.on_stream else self.wake_peers
+            )
+            self.diagnose(call, cause, abort)
+        if _is_broken(cause):
+            raise self._explained_refusal() from cause
         raise cause
 
-    def _diagnose(self, what: str, cause: BaseException, broken: bool) -> None:
+    def diagnose(self, call: Call, cause: BaseException, abort: Callable[[], None]) -> None:
+        """Make `refusal` say why a call failed, and `abort` as early as the diagnosis allows."""
+        self._failed_call, what = call, f"{call[0]} on {self.label}"
         diagnoser, verdict = self._diagnoser, None
-        if not broken:
+        if not _is_broken(cause):
             message = (
                 f"{what} was cut short by {name_error(cause)}, so the members are out of step."
             )
@@ -221,11 +256,11 @@ class Group:
                 error = CommTimeoutError(f"{what} timed out after {self.seconds:g} s.")
             self.mark_failed(error, Health.TIMED_OUT if late else Health.BROKEN)
             if diagnoser and diagnoser.client:
-                self.refusal = diagnoser.explain(self.id, error, self._wake_peers)
+                self.refusal = diagnoser.explain(self.id, error, abort)
                 return
         if diagnoser:
             diagnoser.record(self.id, verdict)
-        self._wake_peers()
+        abort()
 
     def mark_failed(self, error: MeshcoreError, health: Health = Health.BROKEN) -> None:
         if self.refusal is None:
@@ -243,11 +278,12 @@ class Group:
             self.abort()
         else:
             self.mark_stopped()
+            self.connection.bind_own_thread()
             self.connection.shutdown()
 
     def abort(self) -> None:
         self.mark_stopped()
-        self._wake_peers()
+        self.wake_peers()
 
     def mark_stopped(self) -> None:
         """Enough by itself if torch has shut the group down."""
@@ -264,14 +300,30 @@ class Group:
             self.abort()
         while self.on_close:
             self.on_close.pop()()
+        self.connection.bind_own_thread()
         self.unawaited.clear()
         self._process_group = None
         self.connection.close()
 
     def disown(self) -> None:
+        self.explanation = None
         self.refusal, self._inherited = inherited_error(f"The communicator of {self.label}"), True
 
-    def _wake_peers(self) -> None:
+    def wake_peers(self) -> None:
         with contextlib.suppress(*_BROKEN):  # It may be broken already.
             if not self._inherited:
+                self.connection.bind_own_thread()
+                if cpu := self.connection.cpu_side:
+                    cpu.backend.abort(cpu.native)
                 self.connection.abort()
+
+
+def _is_broken(cause: BaseException) -> bool:
+    own_doing = type(cause) is torch.OutOfMemoryError or from_signal_handler(cause)
+    return isinstance(cause, _BROKEN) and not own_doing
+
+
+def _as_one(calls: Sequence[Call]) -> Call | None:
+    """A batch of messages as its first send and its first receive."""
+    dst, src = (next((c[end] for c in calls if c[end] is not None), None) for end in (2, 3))
+    return (*calls[0][:2], dst, src) if calls else None

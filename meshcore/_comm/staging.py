@@ -46,6 +46,17 @@ def as_bytes(t: Tensor) -> Tensor:
     return t if t.dtype is torch.uint8 else t.view(torch.uint8)
 
 
+def _keep_for_current_stream(t: Tensor) -> None:
+    """Freed memory is reused in the order of the stream that allocated it, which may be another."""
+    if t.is_cpu or not holds_values(t) or not torch.accelerator.is_available():
+        return
+    stream = torch.accelerator.current_stream(t.device)
+    try:
+        t.record_stream(stream)
+    except NotImplementedError:  # A vendor's allocator need not have it.
+        stream.synchronize()
+
+
 class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
     """One call, ready to start: its `step`, and temporary buffers with what delivers each.
 
@@ -94,10 +105,14 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
         while self:
             buffer, deliver = self.pop()
             deliver(buffer)
-            if buffer.is_cuda or buffer.is_xpu:
-                # The caller may wait on another stream than the one that allocated the buffer.
-                buffer.record_stream(torch.accelerator.current_stream(buffer.device))
+            _keep_for_current_stream(buffer)
         return None
+
+    def keep_step_for_current_stream(self) -> None:
+        """For when this stream has just been made to wait for the one that runs the step."""
+        for t in self.step:
+            if isinstance(t, Tensor):
+                _keep_for_current_stream(t)
 
     def _is_dense(self, t: Tensor) -> bool:
         if t.is_inference() or torch.is_inference_mode_enabled():

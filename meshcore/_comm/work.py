@@ -25,7 +25,8 @@ class Work:
         """
         for call in self._calls[:]:
             self._group.wait(*call)
-        self._calls.clear()
+        if not self._group.on_stream:  # There, each stream that uses it must wait.
+            self._calls.clear()
         self._group.unawaited.discard(self)
 
 

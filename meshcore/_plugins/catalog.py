@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from meshcore._plugins.registry import CORE_DISTRIBUTION, Offer, registry
 from meshcore._util.signals import reraise_from_signal_handler
 from meshcore._util.wording import name_error, quoted
-from meshcore.backend import Backend
+from meshcore.backend import Backend, NativeBackend
 from meshcore.errors import BackendUnavailableError, MeshError
 
 # Install hints: our own plugins, and the device type that each is the usual choice for.
@@ -79,6 +80,37 @@ def as_backend_name(name: object) -> str:
     return name.strip().lower()
 
 
+def names_by_device(name: str) -> dict[str, str]:
+    """Reads torch's form "cpu:gloo,cuda:nccl". A plain name gives nothing."""
+    if ":" not in name:
+        return {}
+    pairs = [[word.strip() for word in pair.split(":")] for pair in name.split(",")]
+    names = {pair[0]: pair[-1] for pair in pairs}
+    if len(names) < len(pairs) or not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise MeshError(
+            f"Name one backend for each device type, as in 'cpu:gloo,cuda:nccl', got {name!r}."
+        )
+    if len(names) > 1 and names.get("cpu", "gloo") != "gloo":
+        raise MeshError(
+            f"Beside an accelerator's backend, the CPU's must be 'gloo', got {name!r}. For "
+            "another, make a mesh with the device type 'cpu'."
+        )
+    return names
+
+
+def name_on(name: str | None, device_type: str) -> str | None:
+    """The part of the user's choice that is for this device type, if it has one."""
+    return name and names_by_device(name).get(device_type, name)
+
+
+def cpu_side(name: str | None, device_type: str) -> NativeBackend | None:
+    """The second backend of an accelerator's group, if the user's choice has one."""
+    names = names_by_device(name or "")
+    if "cpu" not in names or names.get(device_type) == names["cpu"]:
+        return None
+    return cast(NativeBackend, get_backend(names["cpu"]))
+
+
 def get_backend(name: str) -> Backend:
     """The usable backend called `name`, or a `BackendUnavailableError` that says why not."""
     name = as_backend_name(name)
@@ -113,10 +145,14 @@ def _usable_here() -> str:
 
 def candidates(name: str | None, device_type: str) -> list[Backend]:
     """The backends that may serve a group, best first. `name` is the user's choice, if any."""
-    if name is None:
+    if (name := name_on(name, device_type)) is None:
         if found := automatic_backends(device_type):
             return found
         raise none_usable(device_type, "this mesh")
+    if ":" in name:
+        raise BackendUnavailableError(
+            f"{name!r} names no backend for {device_type!r}. Add one, or change the device type."
+        )
     backend = get_backend(name)
     if "meta" in backend.device_types:
         raise BackendUnavailableError(
@@ -133,7 +169,7 @@ def candidates(name: str | None, device_type: str) -> list[Backend]:
 
 def why_no_candidates(name: str | None, device_type: str) -> str:
     """In one line, to set beside what other ranks have."""
-    if name is None:
+    if (name := name_on(name, device_type)) is None:
         return " ".join(["none is usable.", *_reasons(device_type)])
     usable = any(info.available for info in list_backends() if info.name == name)
     return f"{name!r}, which cannot serve {device_type!r}" if usable else _why_not(name)

@@ -105,6 +105,8 @@ def read_backend_argument(argument: BackendArgument) -> tuple[str | None, Option
         name, given = (argument, None) if isinstance(argument, str) else (None, argument)
     if name is not None:
         name = catalog.as_backend_name(name)
+        if by_device := catalog.names_by_device(name):
+            return _read_for_devices(by_device, given)
     options = _as_options(given)
     installed = catalog.installed_backends()
     if type(options) is Options:
@@ -126,6 +128,13 @@ def read_backend_argument(argument: BackendArgument) -> tuple[str | None, Option
         f"{type(options).__name__} belongs to {owner}, so it cannot configure "
         f"{repr(name) if name else 'a group'}. Pass the backend's own options, or meshcore.Options."
     )
+
+
+def _read_for_devices(names: dict[str, str], given: object) -> tuple[str, Options]:
+    """The options are for the accelerator's backend."""
+    main = max(names, key=lambda kind: kind != "cpu")
+    name = ",".join(f"{kind}:{names[kind]}" for kind in sorted(names))
+    return name, read_backend_argument((names[main], given))[1]
 
 
 def _as_options(given: object) -> Options:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from meshcore._torch.compat import RELEASE, uses_private_names
+from meshcore._util.threads import is_own_thread
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,18 @@ def counters(backends: Iterable[str]) -> list[object]:
 @uses_private_names
 def entries(backends: Iterable[str]) -> list[Entry]:
     """The oldest first. This holds the interpreter's lock for tens of milliseconds."""
+    _bind_gpu_in_use()
     dumps = _dumps(backends, entries=True)
     found = [read_entry(raw) for dump in dumps for raw in dump.get("entries", ())]
     return sorted(dict.fromkeys(found), key=lambda entry: entry.created_ns)
+
+
+def _bind_gpu_in_use() -> None:
+    """A dump queries events, which would make a context on this thread's GPU: by default, 0."""
+    if torch.cuda.is_initialized() and is_own_thread():
+        used = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+        if (index := next(used, None)) is not None:
+            torch.cuda.set_device(index)
 
 
 def read_entry(raw: dict[str, Any]) -> Entry:

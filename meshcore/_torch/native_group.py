@@ -1,7 +1,9 @@
 """A torch `ProcessGroup` built around one c10d backend, by the group's members alone."""
 
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -12,43 +14,81 @@ from meshcore._torch.compat import RELEASE, c10d, uses_private_names
 from meshcore.backend import GroupSpec
 
 _REDUCE_OPS = {"prod": "PRODUCT"}
-#: The flight recorder and NCCL's health check then see only calls that go through the group.
-MONITORS_ARE_HOOKS = RELEASE >= (2, 16)
+# The flight recorder and NCCL's health check then see only calls that go through the group.
+_MONITORS_ARE_HOOKS = RELEASE >= (2, 16)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A c10d backend of a group, with the device types whose tensors go to it."""
+
+    name: str
+    device_types: Collection[str]
+    backend: Any
+
+
+def configuration(parts: Sequence[Part]) -> str:
+    """As torch writes it: "cpu:gloo,cuda:nccl"."""
+    names = {kind: part.name for part in parts for kind in part.device_types}
+    return ",".join(f"{kind}:{name}" for kind, name in sorted(names.items()))
 
 
 @uses_private_names
-def assemble(
-    native: Any, backend_name: str, device_types: Iterable[str], spec: GroupSpec, *, bind: bool
-) -> Any:
-    """Do for `native` what c10d does for the backends that it makes itself."""
+def assemble(parts: Sequence[Part], spec: GroupSpec, *, bind: bool) -> Any:
+    """Do what c10d does for the backends that it makes itself. The first is the default."""
     module = c10d()
     group = module.ProcessGroup(spec.store, spec.rank, spec.size)
-    kind = module.Backend.backend_type_map.get(backend_name, module.ProcessGroup.BackendType.CUSTOM)
-    group._set_default_backend(kind)
+    custom = module.ProcessGroup.BackendType.CUSTOM
+    kinds = [module.Backend.backend_type_map.get(part.name, custom) for part in parts]
+    group._set_default_backend(kinds[0])
     if bind and spec.device.index is not None:
         group.bound_device_id = spec.device
-    for device_type in device_types:
-        group._register_backend(torch.device(device_type), kind, native)
+    for kind, part in zip(kinds, parts, strict=True):
+        for device_type in part.device_types:
+            group._register_backend(torch.device(device_type), kind, part.backend)
     group._set_group_name(spec.name)
     group._set_group_desc(spec.description)
+    if _checks_for_nan():
+        module.NanCheckHook.attach(group)
     return group
 
 
 @uses_private_names
+def with_debug_checks(native: Any, spec: GroupSpec) -> Any:
+    """Under `TORCH_DISTRIBUTED_DEBUG=DETAIL` this is collective, and wraps the backend."""
+    module = c10d()
+    if module.get_debug_level() != module.DebugLevel.DETAIL or not module.is_gloo_available():
+        return native
+    arguments = spec.name, spec.store, spec.rank, spec.size, spec.timeout
+    return module._create_process_group_wrapper(native, *arguments)
+
+
+def _checks_for_nan() -> bool:
+    return RELEASE >= (2, 14) and os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+
+
+def has_hooks() -> bool:
+    """Whether a call that goes straight to a group's backend would slip past torch's checks."""
+    module = c10d()
+    detail = module.get_debug_level() == module.DebugLevel.DETAIL
+    return _MONITORS_ARE_HOOKS or detail or _checks_for_nan()
+
+
+@uses_private_names
 def attach_monitors(
-    group: Any, backend_name: str, ranks: Sequence[int], *, health_check: bool
+    group: Any, parts: Sequence[Part], ranks: Sequence[int], *, health_check: bool
 ) -> None:
-    if MONITORS_ARE_HOOKS:
+    if _MONITORS_ARE_HOOKS:
         module = c10d()
         if health_check:
             module.HealthCheckHook.attach(group)
-        config = module.BackendConfig(f"{group._device_types[0].type}:{backend_name}")
+        config = module.BackendConfig(configuration(parts))
         module._maybe_attach_flight_recorder(group, config, list(ranks))
 
 
 @uses_private_names
 def detach_monitors(group: Any) -> None:
-    if MONITORS_ARE_HOOKS:
+    if _MONITORS_ARE_HOOKS:
         c10d()._remove_flight_recorder_hook(group)
 
 

@@ -3,19 +3,18 @@
 Import this module only on a torch that has `torch.distributed`.
 """
 
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshcore._torch.compat import RELEASE, c10d, read_reduce_op, uses_private_names
-from meshcore._torch.native_group import assemble
-from meshcore._util.threads import ThreadPool
+from meshcore._torch.native_group import Part, assemble
+from meshcore._torch.python_work import HostWorks, StreamWorks
 from meshcore.backend import GroupSpec
 from meshcore.errors import UnsupportedError
 
@@ -27,70 +26,10 @@ class Served:
     """The meshcore group behind a `ProcessGroup`."""
 
     comm: Any
-    #: The futures of a meshcore `Work` that has not been awaited.
-    futures_of: Callable[[Any], list[Future[None]]]
-    callbacks: ThreadPool
+    works: HostWorks | StreamWorks
     set_timeout: Callable[[timedelta], None]
     shutdown: Callable[[], None]
     abort: Callable[[], None]
-
-
-class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
-    """Some meshcore `Work`s, and what remains to do once all have ended."""
-
-    def __init__(
-        self,
-        served: Served,
-        works: Sequence[Any],
-        result: list[Tensor],
-        finish: Callable[[], object] | None = None,
-    ) -> None:
-        super().__init__()
-        self._served = served
-        self._works = [work for work in works if work is not None]
-        self._result = result
-        self._finish = finish
-        if not self._works:
-            self.wait()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout:
-            self._await_end(timeout.total_seconds())
-        for work in self._works:
-            work.wait()
-        if self._finish is not None:
-            with torch.inference_mode(any(map(Tensor.is_inference, self._result))), torch.no_grad():
-                self._finish()
-            self._finish = None
-        return True
-
-    def _await_end(self, seconds: float) -> None:
-        began = time.monotonic()
-        while self._running():
-            if (waited := time.monotonic() - began) >= seconds:
-                raise RuntimeError(f"The operation did not end within the {seconds:g} s given.")
-            time.sleep(min(waited / 8, 0.01))
-
-    def is_completed(self) -> bool:
-        return not self._running() and self.wait()
-
-    def _running(self) -> list[Future[None]]:
-        return [f for work in self._works for f in self._served.futures_of(work) if not f.done()]
-
-    def result(self) -> list[Tensor]:
-        return self._result
-
-    def get_future(self) -> Any:
-        ended: torch.futures.Future[None] = torch.futures.Future()
-        # Raising in a callback is the only way to give C++ callers, such as DDP, a failed future.
-        future = ended.then(lambda _: self.wait() and self._result)
-        if running := self._running():
-            # Not on the queue's thread: a callback may await another collective, as PowerSGD's do.
-            submit = self._served.callbacks.submit
-            running[-1].add_done_callback(lambda _: submit(lambda: ended.set_result(None)))
-        else:
-            ended.set_result(None)
-        return future
 
 
 def _as_list(tensors: Tensor | list[Tensor]) -> list[Tensor]:
@@ -130,108 +69,107 @@ class _Operations:
 
     _served: Served
     _comm: Any
+    _work: Callable[..., Any]
 
     # Left out, each of these would ask C++, which would ask Python again, without end.
     supports_coalescing = supports_splitting = supports_shrinking = False
     supports_time_estimate = _supports_time_estimate = False
     supports_reconfigure = supports_window = supports_abort_hooks = False
 
-    def barrier(self, opts: Any = None) -> _Work:
-        return _Work(self._served, [self._comm.barrier(async_op=_in_background(opts))], [])
+    def barrier(self, opts: Any = None) -> Any:
+        return self._work([self._comm.barrier(async_op=_in_background(opts))], [])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> _Work:
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Any:
         root = opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
         tensors, background = _as_list(tensors), _in_background(opts)
         works = [self._comm.broadcast(t, root, async_op=background) for t in tensors]
-        return _Work(self._served, works, tensors)
+        return self._work(works, tensors)
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> _Work:
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
         tensors, op, background = _as_list(tensors), _reduction(opts), _in_background(opts)
         works = [self._comm.all_reduce(t, op, async_op=background) for t in tensors]
-        return _Work(self._served, works, tensors)
+        return self._work(works, tensors)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
         op, background = _reduction(opts), _in_background(opts)
         works = [self._comm.reduce(t, opts.rootRank, op, async_op=background) for t in tensors]
-        return _Work(self._served, works, tensors)
+        return self._work(works, tensors)
 
-    def all_gather_single(self, out: Tensor, t: Tensor, opts: Any = None) -> _Work:
+    def all_gather_single(self, out: Tensor, t: Tensor, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([out], [t], opts)
 
     def all_gather_single_coalesced(
         self, outs: list[Tensor], tensors: list[Tensor], opts: Any = None
-    ) -> _Work:
+    ) -> Any:
         works = [
             self._comm.all_gather(out, _flat_if_possible(t, out), async_op=_in_background(opts))
             for whole, t in zip(outs, tensors, strict=True)
             for out in [_flat_if_possible(whole, whole)]
         ]
-        return _Work(self._served, works, outs)
+        return self._work(works, outs)
 
-    def allgather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> _Work:
+    def allgather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Any:
         (parts,), (t,) = outs, tensors
         whole, deal = _receiver(parts)
         work = self._comm.all_gather(whole, t.reshape(-1), async_op=_in_background(opts))
-        return _Work(self._served, [work], parts, deal)
+        return self._work([work], parts, deal)
 
-    def reduce_scatter_single(self, out: Tensor, t: Tensor, opts: Any = None) -> _Work:
+    def reduce_scatter_single(self, out: Tensor, t: Tensor, opts: Any = None) -> Any:
         return self.reduce_scatter_single_coalesced([out], [t], opts)
 
     def reduce_scatter_single_coalesced(
         self, outs: list[Tensor], tensors: list[Tensor], opts: Any = None
-    ) -> _Work:
+    ) -> Any:
         op, background = _reduction(opts), _in_background(opts)
         works = [
             self._comm.reduce_scatter(out, t.reshape(-1), op, async_op=background)
             for out, t in zip(outs, tensors, strict=True)
         ]
-        return _Work(self._served, works, outs)
+        return self._work(works, outs)
 
     def reduce_scatter(
         self, outs: list[Tensor], tensors: list[list[Tensor]], opts: Any = None
-    ) -> _Work:
+    ) -> Any:
         return self.reduce_scatter_single_coalesced(outs, list(map(_joined, tensors)), opts)
 
     def all_to_all_single(
         self, out: Tensor, t: Tensor, out_splits: list[int], in_splits: list[int], opts: Any = None
-    ) -> _Work:
+    ) -> Any:
         work = self._comm.all_to_all(
             out, t, out_splits or None, in_splits or None, async_op=_in_background(opts)
         )
-        return _Work(self._served, [work], [out])
+        return self._work([work], [out])
 
-    def alltoall(self, outs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> _Work:
+    def alltoall(self, outs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Any:
         whole, deal = _receiver(outs)
         splits = [[t.numel() for t in parts] for parts in (outs, tensors)]
         work = self._comm.all_to_all(
             whole, _joined(tensors), *splits, async_op=_in_background(opts)
         )
-        return _Work(self._served, [work], outs, deal)
+        return self._work([work], outs, deal)
 
-    def gather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> _Work:
+    def gather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Any:
         parts = outs[0] if self._comm.rank == opts.rootRank else []
         whole, deal = _receiver(parts) if parts else (None, None)
         work = self._comm.gather(
             whole, tensors[0].reshape(-1), opts.rootRank, async_op=_in_background(opts)
         )
-        return _Work(self._served, [work], parts, deal)
+        return self._work([work], parts, deal)
 
-    def scatter(self, outs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> _Work:
+    def scatter(self, outs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Any:
         whole = _joined(tensors[0]) if self._comm.rank == opts.rootRank else None
         work = self._comm.scatter(outs[0], whole, opts.rootRank, async_op=_in_background(opts))
-        return _Work(self._served, [work], outs)
+        return self._work([work], outs)
 
-    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> _Work:
+    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Any:
         self._refuse(tag)
-        return _Work(
-            self._served, [self._comm.send(t, dst, async_op=True) for t in tensors], tensors
-        )
+        with self._served.works.message():
+            return self._work([self._comm.send(t, dst, async_op=True) for t in tensors], tensors)
 
-    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> _Work:
+    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Any:
         self._refuse(tag)
-        return _Work(
-            self._served, [self._comm.recv(t, src, async_op=True) for t in tensors], tensors
-        )
+        with self._served.works.message():
+            return self._work([self._comm.recv(t, src, async_op=True) for t in tensors], tensors)
 
     def _refuse(self, tag: int) -> None:
         if tag:
@@ -240,7 +178,7 @@ class _Operations:
                 "Leave the tag out, or give this dimension backend='gloo'."
             )
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> _Work:
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Any:
         raise UnsupportedError(f"{self._comm.backend!r} cannot receive from any rank. Pass src.")
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -268,12 +206,28 @@ def _flat_if_possible(t: Tensor, out: Tensor) -> Tensor:
     return t.reshape(-1) if out.is_contiguous() else t
 
 
+_TAKE_TENSORS = [
+    name
+    for name in vars(_Operations)
+    if name.strip("_").startswith(
+        ("all", "broadcast", "reduce", "gather", "scatter", "send", "recv")
+    )
+]
+
+
+def _by_device(on_device: Callable[..., Any], on_cpu: Callable[..., Any], *arguments: Any) -> Any:
+    first: Any = next(given for given in arguments if isinstance(given, Tensor) or given)
+    while not isinstance(first, Tensor):
+        first = first[0]
+    return (on_cpu if first.is_cpu else on_device)(*arguments)
+
+
 class _Backend(_Operations, torch._C._distributed_c10d.Backend):  # type: ignore[misc,unused-ignore]
     """From 2.14, c10d's `Backend` can be subclassed, and sits in an ordinary `ProcessGroup`."""
 
     def __init__(self, served: Served) -> None:
         torch._C._distributed_c10d.Backend.__init__(self, served.comm.rank, served.comm.size)
-        self._served, self._comm = served, served.comm
+        self._served, self._comm, self._work = served, served.comm, served.works.make
 
 
 class _Group(_Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc]
@@ -281,7 +235,7 @@ class _Group(_Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc
 
     def __init__(self, served: Served, device_types: Sequence[str], spec: GroupSpec) -> None:
         _c10d.ProcessGroup.__init__(self, served.comm.rank, served.comm.size)
-        self._served, self._comm = served, served.comm
+        self._served, self._comm, self._work = served, served.comm, served.works.make
         self._devices = list(map(torch.device, device_types))
         self._name = spec.name
         self._description = spec.description
@@ -289,6 +243,13 @@ class _Group(_Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc
     @property
     def _device_types(self) -> list[torch.device]:
         return self._devices
+
+    def route_cpu_tensors(self, group: Any) -> None:
+        """Do by hand what c10d's dispatcher does for a group with two backends."""
+        self._devices.append(torch.device("cpu"))
+        for name in _TAKE_TENSORS:
+            if theirs := getattr(group, name, None):
+                setattr(self, name, partial(_by_device, getattr(self, name), theirs))
 
     def _get_backend(self, device: torch.device) -> "_Group":
         return self
@@ -309,8 +270,14 @@ def for_c10d(served: Served, device_types: Sequence[str], spec: GroupSpec) -> An
     return _Backend(served) if RELEASE >= (2, 14) else _Group(served, device_types, spec)
 
 
-def process_group(served: Served, device_types: Sequence[str], spec: GroupSpec) -> Any:
+def process_group(
+    served: Served, device_types: Sequence[str], spec: GroupSpec, cpu: Part | None
+) -> Any:
     made = for_c10d(served, device_types, spec)
-    if isinstance(made, _Group):
-        return made
-    return assemble(made, "custom", device_types, spec, bind=False)
+    if not isinstance(made, _Group):
+        return assemble(
+            [Part("custom", device_types, made), *filter(None, [cpu])], spec, bind=False
+        )
+    if cpu:
+        made.route_cpu_tensors(assemble([cpu], spec, bind=False))
+    return made

@@ -2,11 +2,14 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 from meshcore._torch.compat import RELEASE, c10d, has_distributed, uses_private_names
+
+#: What torch calls its default group. NVSHMEM and tools that read traces rely on it.
+DEFAULT_NAME = "0"
 
 
 class _Watched(str):
@@ -27,16 +30,16 @@ def on_destroy(group: Any, callback: Callable[[], None]) -> "weakref.finalize[[]
 
 
 @uses_private_names
-def enter(
-    group: Any, backend: str, device_types: Sequence[str], ranks: Sequence[int], store: Any
-) -> None:
-    """Make `group` known to the functions of `torch.distributed`."""
+def enter(group: Any, backends: Mapping[str, str], ranks: Sequence[int], store: Any) -> None:
+    """Make `group` known to `torch.distributed`, with its backend for each device type."""
     module = c10d()
     world, name = module._world, group.group_name
-    world.pg_map[group] = (module.Backend(backend), store)
+    config = ",".join(f"{kind}:{backend}" for kind, backend in backends.items())
+    one, *others = set(backends.values())
+    world.pg_map[group] = (module.Backend(config if others else one), store)
     world.pg_names[group] = name
     world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
-    world.pg_backend_config[group] = ",".join(f"{kind}:{backend}" for kind in device_types)
+    world.pg_backend_config[group] = config
     world.pg_to_tag[group] = tag = f"ptd:{name}"
     for key in ("", tag):
         world.tags_to_pg.setdefault(key, []).append(group)
@@ -49,7 +52,9 @@ def remove(group: Any) -> None:
     world = module._world
     if group not in world.pg_names:
         return
-    module._unregister_process_group(world.pg_names.pop(group))
+    # The name of a default group that was replaced has gone to its successor.
+    if (name := world.pg_names.pop(group)) != DEFAULT_NAME or group is world.default_pg:
+        module._unregister_process_group(name)
     world.tags_to_pg[""].remove(group)
     del world.tags_to_pg[world.pg_to_tag.pop(group)]
     for table in (world.pg_map, world.pg_group_ranks, world.pg_backend_config):
@@ -99,7 +104,12 @@ def default_store() -> tuple[Any, bool, bool]:
 
 @uses_private_names
 def set_default_group(group: Any) -> None:
-    c10d()._update_default_pg(group)
+    """One that was made under another name also answers to the default group's."""
+    module = c10d()
+    module._update_default_pg(group)
+    module._unregister_process_group(DEFAULT_NAME)
+    module._register_process_group(DEFAULT_NAME, group)
+    module._world.group_count = max(module._world.group_count, 1)  # `new_group` names by it.
 
 
 @uses_private_names

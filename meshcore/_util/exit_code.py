@@ -6,6 +6,9 @@
 import sys
 from types import FrameType
 
+#: With which meshcore ends a process that is stuck: `EX_TEMPFAIL` of sysexits.h.
+ABORT_CODE = 75
+
 _original = sys.exit
 #: The main thread's last call, if it was a failure: the exit, and the caller's frame.
 _noted: list[tuple[SystemExit, FrameType]] = []

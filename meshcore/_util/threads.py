@@ -4,7 +4,10 @@ They are daemons, unlike those of `concurrent.futures`, whose exit hook would wa
 """
 
 import contextlib
+import functools
+import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -17,10 +20,13 @@ T = TypeVar("T")
 _Inbox = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 
 NAME_PREFIX = "meshcore-"
+_RESERVE_NAME = "meshcore reserve"
 # Python runs signal handlers only between waits, if the kernel gave the signal to another thread.
 WAIT_SLICE = 0.25
 # Start-up has dozens of short jobs in a row, and starting a thread costs more than most of them.
 _IDLE_LIFE = 0.1
+#: Python 3.12.0 to 3.12.2 start no thread in an exit hook, so some are started ahead there.
+RESERVED_FOR_EXIT = 16 if (3, 12) <= sys.version_info < (3, 12, 3) else 0
 
 
 class ThreadPool:
@@ -39,7 +45,14 @@ class ThreadPool:
         except IndexError:
             inbox = _Inbox()
             thread = threading.Thread(target=self._work, args=[inbox], name=self._name, daemon=True)
-            thread.start()
+            reserve = _reserve(os.getpid()) if RESERVED_FOR_EXIT else None
+            try:
+                thread.start()
+            except RuntimeError:
+                if reserve is None:
+                    raise
+                reserve.put((future, job))
+                return future
             self._threads -= {other for other in list(self._threads) if not other.is_alive()}
             self._threads.add(thread)
         inbox.put((future, job))
@@ -67,6 +80,25 @@ class ThreadPool:
         with contextlib.suppress(ValueError):
             return self._idle.remove(inbox)
         return inbox.get()  # `submit` has just taken this thread.
+
+
+@functools.cache
+def _reserve(process: int) -> _Inbox:
+    """The inbox of threads that idle until the process ends. Nothing waits for them."""
+    inbox = _Inbox()
+
+    def serve() -> None:
+        for item in iter(inbox.get, None):
+            settle(*item)
+
+    with contextlib.suppress(RuntimeError):  # It is too late already, and the jobs time out.
+        for _ in range(RESERVED_FOR_EXIT):
+            threading.Thread(target=serve, name=_RESERVE_NAME, daemon=True).start()
+    return inbox
+
+
+def is_own_thread() -> bool:
+    return threading.current_thread().name.startswith((NAME_PREFIX, _RESERVE_NAME))
 
 
 def settle(future: Future[T], job: Callable[[], T]) -> None:

@@ -8,10 +8,11 @@ from meshcore._control.identity import digest
 from meshcore._diagnosis.job_verdict import JobVerdict, Statuses, judge_hang, overdue
 from meshcore._diagnosis.status import Status
 from meshcore._diagnosis.verdict import Cause, Kind
+from meshcore._util.exit_code import ABORT_CODE
 from meshcore._util.wording import name_ranks
 from meshcore._watchdog import report
 from meshcore._watchdog.channel import grace_for
-from meshcore._watchdog.member import ABORT_CODE, Claim, Fault, Member
+from meshcore._watchdog.member import Claim, Fault, Member
 
 # A judge renews its claim this often. One that misses several is replaced.
 _RENEWAL, _EXPIRY = 2.0, 8.0

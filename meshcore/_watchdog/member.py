@@ -15,6 +15,7 @@ from meshcore._control.server import allow_store_connections, is_listening
 from meshcore._diagnosis.status import Status
 from meshcore._diagnosis.stragglers import Arrivals
 from meshcore._diagnosis.verdict import Kind
+from meshcore._util.exit_code import ABORT_CODE
 from meshcore._util.threads import ThreadPool, finishes
 from meshcore._watchdog import report
 from meshcore._watchdog.channel import STORE_TIMEOUT, Channel, Store
@@ -22,8 +23,6 @@ from meshcore._watchdog.neighbours import Neighbours
 from meshcore._watchdog.observing.observer import Observer
 from meshcore._watchdog.settings import Settings
 
-#: `EX_TEMPFAIL` of sysexits.h.
-ABORT_CODE = 75
 # For a rank that is known to be running, to do one thing.
 _SHORT_WAIT = 0.5
 

@@ -52,9 +52,18 @@ def automatic_type() -> str:
         return accelerator.type
     for backend in catalog.installed_backends():
         for device_type in catalog.automatic_types(backend):
-            if device_type != "cpu" and backend in catalog.usable_backends(device_type):
+            if device_type != "cpu" and has_devices(backend, device_type):
                 return device_type
     return "cpu"
+
+
+def has_devices(backend: Backend, device_type: str) -> bool:
+    """A vendor's plugin may be installed on a host that has none."""
+    try:
+        usable = backend in catalog.usable_backends(device_type)
+        return usable and bool(backend.device_ids(device_type))
+    except (RuntimeError, AssertionError):  # torch asserts that it has the device.
+        return False
 
 
 def _device_backend(device_type: str, rank: int) -> tuple[Backend, int]:

@@ -11,13 +11,12 @@ import torch
 from meshcore._comm.builtin_backends import UnusedBackend
 from meshcore._comm.connections import connect
 from meshcore._comm.connections.base import Connection
-from meshcore._comm.connections.native import StreamConnection
 from meshcore._comm.group import Group
+from meshcore._comm.stream_monitor import StreamMonitor
 from meshcore._control.agreement import Agreement
 from meshcore._control.identity import digest, name_with_hosts
 from meshcore._control.proposals import Proposal
 from meshcore._diagnosis.diagnoser import Diagnoser
-from meshcore._diagnosis.stream_monitor import StreamMonitor
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice, describe_options
 from meshcore._torch import stores
@@ -32,6 +31,7 @@ class _Key(NamedTuple):
     device_type: str
     backend: str | None
     options: Options
+    cpu_side: NativeBackend | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Request:
     description: str
     #: Whether an automatic choice puts c10d backends first.
     prefer_native: bool = False
+    #: What torch is to know a new group by. None makes one up.
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class GroupCache:
     def add(self, connection: Connection, group_id: str, label: str, key: Any = None) -> Group:
         group = Group(connection, group_id, label, self._diagnoser, key=key, checked=self.checked)
         self._all.append(group)
-        if isinstance(connection, StreamConnection) and self._monitor is None:
+        if connection.on_stream and self._monitor is None:
             self._monitor = StreamMonitor(self._diagnoser, self.all)
         return group
 
@@ -152,6 +154,8 @@ class GroupCache:
         try:
             names = listed(backend.name for backend in self.candidates(choice, device_type))
             backend = names if choice.name else f"automatic, from {names}"
+            if not self._simulated and catalog.cpu_side(choice.name, device_type):
+                backend += ", with gloo for the CPU"
         except BackendUnavailableError:
             backend = catalog.why_no_candidates(choice.name, device_type)
         return {f"backend of {of}": backend, f"options of {of}": describe_options(choice.options)}
@@ -240,7 +244,7 @@ class GroupCache:
         connection = agreement.perform(
             f"connecting {request.label} ({name_ranks(spec.ranks)}) on {backend.name!r}",
             request.members,
-            lambda: connect(backend, spec),
+            lambda: connect(backend, spec, key.cpu_side),
             lambda unwanted: Group(unwanted, group_id, request.label).close(),
         )
         group = self.add(connection, group_id, request.label, key)
@@ -258,7 +262,9 @@ class GroupCache:
     def _key(self, request: Request, backend: Backend) -> _Key:
         # A simulated world keeps the name asked for, so that it counts groups as a real one would.
         name = request.choice.name if self._simulated else backend.name
-        return _Key(request.members, request.device.type, name, request.choice.options_for(backend))
+        kind, options = request.device.type, request.choice.options_for(backend)
+        cpu_side = None if self._simulated else catalog.cpu_side(request.choice.name, kind)
+        return _Key(request.members, kind, name, options, cpu_side)
 
     def _spec(
         self, request: Request, backend: Backend, prefix: str, one_host: bool, split_from: Any
@@ -266,6 +272,7 @@ class GroupCache:
         key, client = self._key(request, backend), self._diagnoser.client
         # The name has no trace of the world's lifetime: torch's compile cache keeps it across runs.
         name = digest((*key[:3], describe_options(key.options), self._times_made[key]))
+        name += "_cpu" * bool(key.cpu_side)
         return GroupSpec(
             ranks=request.members,
             rank=request.members.index(self._diagnoser.process.rank),
@@ -273,7 +280,7 @@ class GroupCache:
             options=key.options,
             timeout=request.choice.timeout,
             store=stores.prefixed(prefix, client.for_waiting() if client else self._private_store),
-            name=f"meshcore_{name}",
+            name=request.name or f"meshcore_{name}",
             description=request.description,
             one_host=one_host,
             split_from=split_from,

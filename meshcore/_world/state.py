@@ -28,6 +28,7 @@ from meshcore._watchdog import watch
 from meshcore._watchdog.settings import Settings
 from meshcore._world import devices, process_exit, teardown
 from meshcore._world.group_cache import GroupCache, Request, Stale
+from meshcore._world.rank_prefix import prefix_tracebacks
 from meshcore._world.torch_bridge import TorchBridge, choice_for_torch
 from meshcore.backend import Options
 from meshcore.errors import ClosedError, MeshcoreError, MeshError
@@ -204,7 +205,7 @@ class WorldState:
         with self.collective(range(self.size), purpose, timeout, same) as agreement:
             prepare()
             request = self.request_for_all(choice, self.device_for(device_type))
-            group = self.groups.open(agreement, "world", request)
+            group = self.groups.open(agreement, "world", replace(request, name=tables.DEFAULT_NAME))
             yield agreement
         self.stand_behind_torch(TorchBridge(self.world.close, request, group))
 
@@ -217,6 +218,8 @@ class WorldState:
         bridge.enter(self.groups.all(), self._padding)
         self._belong_to_process()
         if self.size > 1 and not self.origin.simulated:
+            if bridge.default is not None:
+                prefix_tracebacks(self.rank)
             watch.default_world_began(self.diagnoser, self._watchdog_settings)
 
     def _belong_to_process(self) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from meshcore._comm.aborting import BACKEND_PATIENCE, abort_together
 from meshcore._comm.group import Group
 from meshcore._control.server import HostedStore
 from meshcore._diagnosis.diagnoser import Diagnoser
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("meshcore")
 
-_BACKEND_PATIENCE = 10.0
 # After a failure the store stays up this long, for ranks that are still finding its cause.
 _STORE_LINGER = 3.0
 # By then the others have read what this rank sent last, which an abort could cut off.
@@ -36,6 +36,9 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
     state.groups.stop_monitoring()
 
     def shut_down() -> None:
+        for group in groups:
+            group.connection.bind_own_thread()
+            group.connection.drain()
         if bridge is not None:
             bridge.end(abort=False)
         for group in groups:  # In an order that all ranks share.
@@ -54,7 +57,7 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
             orderly = not abort and _ends_in_time(shut_down, seconds)
         finally:
             if not orderly:
-                abort_together([*groups, *(bridge.end(abort=True) if bridge else ())])
+                _abort([*groups, *(bridge.end(abort=True) if bridge else ())])
                 for group in groups:
                     group.refusal = state.refusal
         if client and diagnoser.responder:
@@ -67,7 +70,7 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
 
 def discard(groups: Sequence[Group]) -> None:
     if groups:
-        abort_together([group for group in groups if not group.stopped])
+        _abort([group for group in groups if not group.stopped])
         _close(groups)
 
 
@@ -82,18 +85,14 @@ def _ends_in_time(shut_down: Callable[[], None], seconds: float) -> bool:
     return cause is None
 
 
-def abort_together(groups: Sequence[Any]) -> None:
-    """All at once, since one NCCL communicator's abort can wait for another's kernel."""
-    with contextlib.closing(ThreadPool("abort")) as threads:
-        aborts, deadline = [threads.submit(g.abort) for g in groups], Deadline(_BACKEND_PATIENCE)
-        if not all(finishes(abort, deadline.remaining) for abort in aborts):
-            _log.warning("A backend did not abort in %g s, and is left behind.", deadline.seconds)
+def _abort(groups: Sequence[Any]) -> None:
+    abort_together([group.abort for group in groups])
 
 
 def _close(groups: Sequence[Group]) -> None:
     """On a thread, since backends' destructors wait for whatever torch itself left in flight."""
     with contextlib.closing(ThreadPool("close")) as threads:
-        deadline = Deadline(_BACKEND_PATIENCE)
+        deadline = Deadline(BACKEND_PATIENCE)
         for group in groups:
             if finishes(closing := threads.submit(group.close), deadline.remaining):
                 closing.result()
@@ -120,7 +119,7 @@ def _keep_store_up(
             break
         if deadline.elapsed > _WAKE_PEERS_AFTER:
             # Ranks that wait for this one would keep it here until their timeout.
-            abort_together(groups)
+            _abort(groups)
             groups = []
         if deadline.seconds > _STORE_LINGER:
             deadline.log_waiting(lambda: f"to close the store, for {name_ranks(remaining)}")

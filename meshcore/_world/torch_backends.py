@@ -1,5 +1,7 @@
 """Plugins' names in `torch.distributed`, for `init_process_group` and `new_group`."""
 
+import contextlib
+import dataclasses
 import json
 from datetime import timedelta
 from functools import partial
@@ -8,13 +10,15 @@ from typing import Any
 import torch
 
 from meshcore._comm.connections import connect
-from meshcore._comm.connections.transport import TransportConnection
+from meshcore._comm.connections.python import PythonConnection
 from meshcore._comm.group import Group
+from meshcore._comm.stream_monitor import StreamMonitor
 from meshcore._control.identity import host_id
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
 from meshcore._torch import stores, tables
 from meshcore._watchdog.observing import own_groups
+from meshcore._world import devices, process_exit
 from meshcore.backend import Backend, GroupSpec, NativeBackend, Options
 from meshcore.errors import BackendUnavailableError
 
@@ -52,7 +56,7 @@ def _create(name: str, request: Any, given_options: object) -> Any:
     address = stores.network_address(store)
     # torch uses a group's name again after destroy_process_group, on a store that may live on.
     store = stores.prefixed(f"meshcore/{store.add(f'meshcore/generations/{rank}', 1)}", store)
-    exchange = partial(_exchange, store, rank, size, choice.timeout)
+    exchange = partial(_exchange, store, size, choice.timeout)
     spec = GroupSpec(
         ranks=tuple(request.global_ranks_in_group or range(size)),
         rank=rank,
@@ -62,7 +66,7 @@ def _create(name: str, request: Any, given_options: object) -> Any:
         store=store,
         name=request.group_id,
         description=f"torch group {request.group_id}",
-        one_host=len(set(exchange("host", host_id()))) == 1,
+        one_host=len(exchange("host", host_id())) == 1,
         master_addr=address[0] if address else None,
     )
     if objection := next(
@@ -75,23 +79,39 @@ def _create(name: str, request: Any, given_options: object) -> Any:
     from meshcore._torch.python_group import for_c10d
 
     connection = connect(backend, spec)
-    assert isinstance(connection, TransportConnection)
+    assert isinstance(connection, PythonConnection)
     own_groups.groups[spec.name] = group = Group(connection, spec.name, spec.description)
-    return for_c10d(connection.torch_side(group), backend.device_types, spec)
+    served = connection.torch_side(group)
+    if group.on_stream:
+        monitor = StreamMonitor(None, lambda: [group])
+        process_exit.open_worlds[group] = lambda crash: _end(group, monitor, abort=bool(crash))
+        shutdown, abort = (partial(_end, group, monitor, abort=flag) for flag in (False, True))
+        served = dataclasses.replace(served, shutdown=shutdown, abort=abort)
+    return for_c10d(served, backend.device_types, spec)
+
+
+def _end(group: Group, monitor: StreamMonitor, *, abort: bool) -> None:
+    """For a group that no world owns."""
+    process_exit.open_worlds.pop(group, None)
+    with contextlib.closing(group), contextlib.closing(monitor):
+        if not abort:
+            group.shutdown()
 
 
 def _current_device(backend: Backend) -> torch.device:
     for device_type in catalog.automatic_types(backend):
-        if device_type != "cpu":
+        if device_type != "cpu" and devices.has_devices(backend, device_type):
             return torch.device(device_type, backend.current_device(device_type))
     return torch.device("cpu")
 
 
 def _exchange(
-    store: Any, rank: int, size: int, timeout: timedelta, topic: str, own: str | None
+    store: Any, size: int, timeout: timedelta, topic: str, own: str | None
 ) -> list[str | None]:
-    """Every member's word on a topic."""
-    keys = [f"{topic}/{member}" for member in range(size)]
-    store.set(keys[rank], json.dumps(own))
-    store.wait(keys, timeout)
-    return list(map(json.loads, store.multi_get(keys)))
+    """Up to two distinct words of the members'. Only the last to arrive reads them all."""
+    store.append(f"{topic}/words", json.dumps(own) + "\n")
+    if store.add(f"{topic}/count", 1) == size:
+        words = dict.fromkeys(store.get(f"{topic}/words").splitlines())
+        store.set(topic, b"[%s]" % b",".join(list(words)[:2]))
+    store.wait([topic], timeout)
+    return list(json.loads(store.get(topic)))

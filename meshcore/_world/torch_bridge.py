@@ -18,9 +18,12 @@ from meshcore.backend import NativeBackend, Options
 def choice_for_torch(wanted: Choice, device_type: str) -> Choice:
     """The user's backend is torch's default too, unless it is a transport and need not be."""
     natives = [b for b in catalog.usable_backends(device_type) if isinstance(b, NativeBackend)]
-    automatic = any(device_type in catalog.automatic_types(backend) for backend in natives)
-    if automatic and wanted.name not in (None, *(backend.name for backend in natives)):
-        return Choice(None, Options(timeout=wanted.timeout))
+    automatic = [b for b in natives if device_type in catalog.automatic_types(b)]
+    name = catalog.name_on(wanted.name, device_type)
+    if automatic and name not in (None, *(backend.name for backend in natives)):
+        with_cpu = catalog.cpu_side(wanted.name, device_type)
+        both = with_cpu and f"cpu:gloo,{device_type}:{automatic[0].name}"
+        return Choice(both, Options(timeout=wanted.timeout))
     return wanted
 
 
@@ -44,6 +47,7 @@ class TorchBridge:
         if group is not None:
             self._enter(group)
             self._entered[group].detach()
+            group.connection.become_default()
             tables.set_default_group(group.process_group())
         self.default = group
         self._default_watch = tables.on_destroy(tables.default_group(), self._torch_destroyed_all)
@@ -83,7 +87,10 @@ class TorchBridge:
         process_group = group.process_group()
         name = "fake" if group.unused else name_in_torch(group.backend)
         store = group.connection.spec.store
-        tables.enter(process_group, name, group.backend.device_types, group.ranks, store)
+        backends = dict.fromkeys(group.backend.device_types, name)
+        if cpu := group.connection.cpu_side:
+            backends = {"cpu": cpu.backend.name, group.connection.spec.device.type: name}
+        tables.enter(process_group, backends, group.ranks, store)
         self._entered[group] = tables.on_destroy(process_group, group.mark_stopped)
         own_groups.groups[group.name] = group
         group.on_close.append(partial(self._remove, group))

@@ -1,8 +1,7 @@
-"""Checks of order, of groups side by side, and of how a group fails and ends."""
+"""Checks of order, of groups side by side, and of how a group ends."""
 
 import gc
 import os
-import signal
 import threading
 import time
 from pathlib import Path
@@ -11,15 +10,7 @@ import torch
 
 import meshcore
 from meshcore._comm.communicator import group_of
-from meshcore.testing._trial import BrokenContractError, Trial, require, require_same_bits
-
-_SHORT_TIMEOUT = 1.5
-# Allows for the diagnosis, on a busy machine.
-_LATEST_ERROR = 10.0
-
-
-def _values(trial: Trial, *values: float) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=trial.device)
+from meshcore.testing._trial import Trial, require, require_same_bits
 
 
 def check_barrier(trial: Trial) -> None:
@@ -37,7 +28,7 @@ def check_barrier(trial: Trial) -> None:
 
 def check_same_bits(trial: Trial) -> None:
     comm = trial.mesh().comm()
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in filter(trial.holds, (torch.float32, torch.bfloat16)):
         for count in (1001, 100_003):
             generator = torch.Generator().manual_seed(trial.rank)
             t = torch.randn(count, generator=generator).to(trial.device, dtype)
@@ -49,7 +40,7 @@ def check_same_bits(trial: Trial) -> None:
 
 def check_async_order(trial: Trial) -> None:
     comm, rank, size = trial.mesh().comm(), trial.rank, trial.size
-    tensors = [_values(trial, rank + step).repeat(50_000 // (step + 1) ** 4) for step in range(8)]
+    tensors = [trial.values(rank + step).repeat(50_000 // (step + 1) ** 4) for step in range(8)]
     works = [comm.all_reduce(t, async_op=True) for t in tensors]
     for step in reversed(range(8)):
         works[step].wait()  # type: ignore[union-attr]
@@ -59,9 +50,9 @@ def check_async_order(trial: Trial) -> None:
 
 def check_message_order(trial: Trial) -> None:
     comm, last = trial.mesh().comm(), trial.size - 1
-    works, boxes = [], [_values(trial, -1, -1) for _ in range(6)]
+    works, boxes = [], [trial.values(-1, -1) for _ in range(6)]
     if trial.rank == 0:
-        works = [comm.send(_values(trial, n, n), last, async_op=True) for n in range(6)]
+        works = [comm.send(trial.values(n, n), last, async_op=True) for n in range(6)]
     elif trial.rank == last:
         works = [comm.recv(box, 0, async_op=True) for box in boxes]
     for work in works:
@@ -73,17 +64,17 @@ def check_message_order(trial: Trial) -> None:
     comm.barrier()
 
     # On a stream, an operation cannot overtake an earlier one.
-    if getattr(meshcore.get_backend(trial.backend), "stream_ordered", False):
+    if group_of(comm).on_stream:
         return
-    box, total = _values(trial, -1), _values(trial, 1)
+    box, total = trial.values(-1), trial.values(1)
     early = comm.recv(box, 0, async_op=True) if trial.rank == last else None
     comm.all_reduce(total)
-    require_same_bits(total, _values(trial, trial.size), "all_reduce while a recv is pending")
+    require_same_bits(total, trial.values(trial.size), "all_reduce while a recv is pending")
     if trial.rank == 0:
-        comm.send(_values(trial, 7), last)
+        comm.send(trial.values(7), last)
     elif early is not None:
         early.wait()
-        require_same_bits(box, _values(trial, 7), "a recv that was posted before an all_reduce")
+        require_same_bits(box, trial.values(7), "a recv that was posted before an all_reduce")
 
 
 def check_groups(trial: Trial) -> None:
@@ -98,9 +89,33 @@ def check_groups(trial: Trial) -> None:
     meshes = [(grid, trial.mesh(grid)) for grid in grids]
     for grid, mesh in meshes * 2:
         if trial.rank in grid:
-            found = _values(trial, *[-1] * len(grid))
-            mesh.comm().all_gather(found, _values(trial, trial.rank))
-            require_same_bits(found, _values(trial, *grid), f"all_gather in the group {grid}")
+            found = trial.values(*[-1] * len(grid))
+            mesh.comm().all_gather(found, trial.values(trial.rank))
+            require_same_bits(found, trial.values(*grid), f"all_gather in the group {grid}")
+
+
+def check_host_goes_on(trial: Trial) -> None:
+    """On a stream, calls return before the other members have made theirs."""
+    comm, last = trial.mesh().comm(), trial.size - 1
+    if not group_of(comm).on_stream:
+        trial.tally["unsupported"] += 1
+        return
+    t, out = trial.values(1).repeat(trial.size), trial.values(0).repeat(trial.size)
+    for late in (False, True):  # A library may load its kernels, or connect, in its first call.
+        t.fill_(1)
+        if late and trial.rank == last:
+            in_time = trial.await_signals(*(f"returned-{r}" for r in range(last)), seconds=10)
+            require(in_time, "a call blocked the host until the last member had made its own.")
+            time.sleep(0.6)  # meshcore polls the others for errors meanwhile.
+        comm.all_reduce(t)
+        comm.all_to_all(out, t)
+        comm.broadcast(out, last)
+        comm.all_gather(t, out[:1])
+        comm.reduce_scatter(out[:1], t)
+        if late:
+            trial.signal(f"returned-{trial.rank}")
+        comm.barrier()
+    require_same_bits(out[:1], trial.values(trial.size**2), "calls that were queued together")
 
 
 def _resources() -> dict[str, int]:
@@ -117,7 +132,7 @@ def _use_and_close(trial: Trial, cycle: int) -> None:
     with meshcore.World(store, trial.rank, trial.size, device=trial.device, timeout=30) as world:
         shape = (trial.size,)
         mesh = meshcore.init_device_mesh("auto", shape, backend=trial.backend, world=world)
-        mesh.comm().all_reduce(_values(trial, 1), async_op=True).wait()  # type: ignore[union-attr]
+        mesh.comm().all_reduce(trial.values(1), async_op=True).wait()  # type: ignore[union-attr]
         mesh.comm().barrier()
 
 
@@ -135,83 +150,3 @@ def check_close(trial: Trial) -> None:
     ]:
         require(time.monotonic() < deadline, f"closing {cycles} groups leaked {', '.join(leaks)}.")
         time.sleep(0.1)
-
-
-def _stay_until_others_finish(trial: Trial, absent: int | None = None) -> None:
-    (trial.folder / f"finished-{trial.rank}").touch()
-    awaited = [trial.folder / f"finished-{r}" for r in range(trial.size) if r != absent]
-    while not all(path.exists() for path in awaited):
-        time.sleep(0.05)
-
-
-def _expect_failure(trial: Trial, call: object, kind: type[Exception], situation: str) -> None:
-    assert callable(call)
-    culprit, began = trial.size - 1, time.monotonic()
-    try:
-        call()
-    except meshcore.CommError as error:
-        took = time.monotonic() - began
-        require(took < _LATEST_ERROR, f"{situation}, the error came only after {took:.0f} s.")
-        require(isinstance(error, kind), f"{situation}, {kind.__name__} was due, not {error!r}.")
-        require(error.ranks == (culprit,), f"{situation}, the blame was misplaced: {error}")
-    else:
-        raise BrokenContractError(f"{situation}, the call returned as if all were well.")
-
-
-def _on_stream(trial: Trial) -> bool:
-    """There, a failure ends the process from the native watchdog, and no call raises."""
-    on_stream = getattr(meshcore.get_backend(trial.backend), "stream_ordered", False)
-    trial.tally["unsupported"] += on_stream
-    return on_stream
-
-
-def check_timeouts(trial: Trial) -> None:
-    if _on_stream(trial):
-        return
-    last = trial.size - 1
-    meshes = [trial.mesh(share=False) for _ in range(2)]
-    for mesh in meshes:
-        mesh.set_timeout(_SHORT_TIMEOUT)
-    first, second = (mesh.comm() for mesh in meshes)
-    if trial.rank != last:
-        situation = f"with a timeout of {_SHORT_TIMEOUT} s and rank {last} stalled"
-        calls = (
-            lambda: first.all_reduce(_values(trial, 1)),
-            lambda: second.recv(_values(trial, 1), last),
-        )
-        for call in calls:
-            _expect_failure(trial, call, meshcore.CommTimeoutError, situation)
-    _stay_until_others_finish(trial)
-
-
-def check_close_unblocks(trial: Trial) -> None:
-    if _on_stream(trial):
-        return
-    comm = trial.mesh().comm()
-    if trial.rank == 0:
-        threading.Timer(0.3, trial.world.close, kwargs={"abort": True}).start()
-        began = time.monotonic()
-        try:
-            comm.recv(_values(trial, 0), 1)
-        except meshcore.ClosedError:
-            took = time.monotonic() - began
-            require(took < _LATEST_ERROR, f"close() unblocked a receive only after {took:.0f} s.")
-        else:
-            raise BrokenContractError("a receive that close() cut short returned as if complete.")
-    _stay_until_others_finish(trial)
-
-
-def check_dead_peer(trial: Trial) -> None:
-    if not meshcore.get_backend(trial.backend).survives_peer_death:
-        trial.tally["unsupported"] += 1
-    elif not _on_stream(trial):
-        mesh, last = trial.mesh(timeout=5), trial.size - 1
-        mesh.comm().barrier()
-        if trial.rank == last:
-            time.sleep(0.3)
-            os.kill(os.getpid(), signal.SIGKILL)
-        situation = f"with rank {last} dead"
-        _expect_failure(
-            trial, lambda: mesh.comm().all_reduce(_values(trial, 1)), meshcore.CommError, situation
-        )
-        _stay_until_others_finish(trial, absent=last)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import meshcore
-from meshcore.testing import _behaviour, _operations, _tools
+from meshcore.testing import _behaviour, _failures, _operations, _tools
 from meshcore.testing._trial import BrokenContractError, Trial
 
 OPERATION_TIMEOUT = 20.0
@@ -34,13 +34,20 @@ class Check:
 
 CHECKS = (
     *(
-        Check(name, partial(_operations.check_operation, name), 1 + (name == "send"), True)
+        Check(
+            name,
+            partial(_operations.check_operation, name),
+            1 + (name == "send"),
+            True,
+            computes=120,
+        )
         for name in _operations.OPERATIONS
     ),
     Check("barrier", _behaviour.check_barrier, every_size=True),
     Check("same bits", _behaviour.check_same_bits, every_size=True),
     Check("async order", _behaviour.check_async_order, every_size=True),
     Check("message order", _behaviour.check_message_order, 2, every_size=True),
+    Check("calls do not block", _behaviour.check_host_goes_on, 2),
     Check("permuted and overlapping groups", _behaviour.check_groups, 2),
     Check("close and leaks", _behaviour.check_close),
     Check("DDP", _tools.check_ddp),
@@ -49,13 +56,14 @@ CHECKS = (
     Check("FSDP2 with TP", _tools.check_fsdp_with_tp),
     Check("DTensor", _tools.check_dtensor),
     Check("pipelining", _tools.check_pipelining, 2),
+    Check("batched messages", _tools.check_batched_messages, 2),
     Check("object collectives", _tools.check_objects),
     Check("checkpoint", _tools.check_checkpoint),
     Check("async checkpoint", _tools.check_async_checkpoint),
     Check("torch.compile", _tools.check_compile, computes=180),
-    Check("timeouts", _behaviour.check_timeouts, 2, destructive=True),
-    Check("close unblocks", _behaviour.check_close_unblocks, 2, destructive=True),
-    Check("dead peer", _behaviour.check_dead_peer, 2, destructive=True, kills=True),
+    Check("timeouts", _failures.check_timeouts, 2, destructive=True, computes=10),
+    Check("close unblocks", _failures.check_close_unblocks, 2, destructive=True, computes=0),
+    Check("dead peer", _failures.check_dead_peer, 2, destructive=True, kills=True, computes=0),
 )
 
 
@@ -63,7 +71,6 @@ def run_on_rank(
     backend: str,
     device_type: str,
     plugins: Sequence[str],
-    most: int,
     names: Sequence[str],
     folder: Path,
 ) -> None:
@@ -82,7 +89,7 @@ def run_on_rank(
         rank = world.rank
         note(check=None)  # Tells the runner that start-up is over.
         for name in names:
-            trial = Trial(backend, world, folder, thorough=world.size == most)
+            trial = Trial(backend, world, folder)
             next(check for check in CHECKS if check.name == name).run(trial)
             note(check=name, rank=rank, tally=+trial.tally or {"passed": 1})
     except Exception as error:

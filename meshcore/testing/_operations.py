@@ -1,4 +1,4 @@
-"""Checks of each operation's values: every dtype and reduction, and awkward tensors."""
+"""Checks of each operation's values, over dtypes, reductions, sizes and awkward tensors."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from meshcore import Communicator, UnsupportedError
 from meshcore._comm.communicator import group_of
-from meshcore.testing import _samples
-from meshcore.testing._trial import Trial, require, require_same_bits
+from meshcore.testing import _samples, _streams
+from meshcore.testing._trial import Trial, has_same_bits, require_same_bits, wrong_elements
 
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
-_LARGE = 1_000_003  # Elements: several MiB, and no multiple of a rank count or a chunk size.
+# In bytes. Libraries change their algorithm with the size.
+_MEDIUM, _LARGE, _HUGE = 40 * 2**10, 2 * 2**20, 32 * 2**20
+_SMALL = 67  # Elements: a vector loop's body, and its tail.
 
 
 @dataclass(frozen=True)
@@ -27,28 +29,39 @@ class _Case:
     strided: bool = False
     async_op: bool = False
     root: int = 0
+    #: Whether the kernels that fill its tensors are still queued at the call.
+    queued: bool = False
 
     def __str__(self) -> str:
         words = [self.operation, *([f"({self.op})"] if self.operation in _REDUCING else [])]
         words += ["of", "strided" * self.strided, str(self.dtype), str(self.shape)]
         words += [f"among {self.comm.size} ranks", "with async_op" * self.async_op]
+        words += ["behind queued kernels" * self.queued]
         return " ".join(filter(None, words))
 
     def input_of(self, member: int, *about: object, shape: Any = None) -> Tensor:
-        make = _samples.operands if self.operation in _REDUCING else _samples.noise
-        return make(shape or self.shape, self.dtype, self.operation, member, *about)
+        shape = self.shape if shape is None else shape
+        if self.operation in _REDUCING:
+            return _samples.operand(shape, self.dtype, self.op, member, self.comm.size)
+        return _samples.noise(shape, self.dtype, member, *about)
 
     def inputs(self, *about: object) -> list[Tensor]:
         return [self.input_of(member, *about) for member in range(self.comm.size)]
 
+    def reduced(self, shape: Any = None) -> Tensor:
+        shape = self.shape if shape is None else shape
+        return _samples.reduced(shape, self.dtype, self.op, self.comm.size)
+
     def place(self, t: Tensor) -> Tensor:
         """A copy on the device. A strided one lies between elements that must stay untouched."""
-        if not self.strided:
-            return t.to(self.device, copy=True)
-        return torch.stack([t, t], dim=-1).to(self.device)[..., 0]
+        if self.strided:
+            return torch.stack([t, t], dim=-1).to(self.device)[..., 0]
+        placed = t.to(self.device, copy=True)
+        return _streams.late_copy(placed, self.comm.rank) if self.queued else placed
 
     def blank(self, like: Tensor) -> Tensor:
-        return self.place(_samples.noise(like.shape, self.dtype, "blank"))
+        pattern = torch.full([like.nbytes], 0x5A if like.itemsize > 1 else 1, dtype=torch.uint8)
+        return self.place(pattern.view(self.dtype).view(like.shape))
 
     def call(self, *arguments: Any) -> None:
         tensors = [t for t in arguments if isinstance(t, Tensor) and self.strided and t.numel()]
@@ -61,12 +74,19 @@ class _Case:
             require_same_bits(found, expected, f"{self}, outside the view")
 
     def expect(self, found: Tensor, expected: Tensor) -> None:
-        if self.operation not in _REDUCING or not (self.op == "avg" or self.dtype.is_complex):
+        if self.operation not in _REDUCING or self.dtype not in _samples.FLOATS + _samples.COMPLEX:
             require_same_bits(found, expected, str(self))
             return
-        # Dividing before the sum is as good as after, and rounds otherwise.
-        error = (found.cpu().to(torch.complex128) - expected.to(torch.complex128)).abs().max()
-        require(error <= 4 * torch.finfo(self.dtype).eps, f"{self}: a value is off by {error:.3g}.")
+        if not found.numel() or has_same_bits(found, expected):
+            return
+        # A NaN has many forms. Dividing before the sum is as good as after, and rounds otherwise.
+        exact = torch.float32 if self.dtype.itemsize == 1 else self.dtype
+        got, wanted = (t.cpu().to(exact).reshape(-1) for t in (found, expected))
+        slack = 2 * torch.finfo(self.dtype).eps * (self.op == "avg")
+        right = (got == wanted) | (got.isnan() & wanted.isnan())
+        wrong = (~(right | ((got - wanted).abs() <= slack) if slack else right)).nonzero()
+        if len(wrong):
+            raise wrong_elements(got, wanted, wrong, str(self))
 
     def expect_unchanged(self, found: Tensor, original: Tensor) -> None:
         require_same_bits(found, original, f"{self} changed its input")
@@ -75,7 +95,7 @@ class _Case:
 def _all_reduce(case: _Case) -> None:
     t = case.place(case.input_of(case.comm.rank))
     case.call(t, case.op)
-    case.expect(t, _samples.reduced(case.inputs(), case.op))
+    case.expect(t, case.reduced())
 
 
 def _reduce(case: _Case) -> None:
@@ -83,7 +103,7 @@ def _reduce(case: _Case) -> None:
     t = case.place(own)
     case.call(t, case.root, case.op)
     if case.comm.rank == case.root:
-        case.expect(t, _samples.reduced(case.inputs(), case.op))
+        case.expect(t, case.reduced())
     else:
         case.expect_unchanged(t, own)
 
@@ -120,15 +140,17 @@ def _scatter(case: _Case) -> None:
 
 
 def _reduce_scatter(case: _Case) -> None:
-    rank = case.comm.rank
-    own = torch.stack([case.input_of(rank, part) for part in range(case.comm.size)])
-    _two_sided(case, own, _samples.reduced(case.inputs(rank), case.op), case.op)
+    rank, whole = case.comm.rank, (case.comm.size, *case.shape)
+    _two_sided(case, case.input_of(rank, shape=whole), case.reduced(whole)[rank], case.op)
 
 
 def _all_to_all(case: _Case) -> None:
     rank, members = case.comm.rank, range(case.comm.size)
     own = torch.stack([case.input_of(rank, dst) for dst in members])
     _two_sided(case, own, torch.stack(case.inputs(rank)))
+
+    if own[0].nbytes > 2 * _LARGE:
+        return
 
     def uneven(src: int, dst: int) -> Tensor:
         return case.input_of(src, dst, shape=((src + 2 * dst) % 3, *case.shape))
@@ -168,30 +190,54 @@ OPERATIONS: dict[str, Callable[[_Case], None]] = {
 }
 
 
-def _cases(plain: _Case, *, thorough: bool) -> Iterator[_Case]:
+def _elements(nbytes: int, dtype: torch.dtype) -> tuple[int]:
+    """A little more, so that it is no multiple of a chunk's size or of a number of ranks."""
+    return (nbytes // dtype.itemsize // 12 * 12 + 13,)
+
+
+def _cases(plain: _Case, is_native: Callable[[_Case], bool]) -> Iterator[_Case]:
     for shape in ((7,), (), (1,), (0,), (3, 0), (3, 5)):
         for strided in (False, True):
             yield replace(plain, shape=shape, strided=strided, async_op=strided)
-    yield replace(plain, shape=(_LARGE,))
     yield replace(plain, shape=(20_011,), strided=True)
-    yield replace(plain, async_op=True)
-    for dtype in _samples.DTYPES if thorough else ():
-        for op in _samples.reductions_of(dtype) if plain.operation in _REDUCING else ["sum"]:
-            yield replace(plain, dtype=dtype, op=op)
+    for root in range(plain.comm.size):
+        yield replace(plain, async_op=True, root=root)
+    if _streams.has_streams(plain.device):
+        yield from (replace(plain, queued=True, async_op=flag) for flag in (False, True))
+    size = plain.comm.size
+    for index, dtype in enumerate(_samples.DTYPES):
+        ops = _samples.reductions_of(dtype) if plain.operation in _REDUCING else ["sum"]
+        for turn, op in enumerate(ops, index):
+            case = replace(plain, dtype=dtype, op=op, root=turn % size)
+            yield replace(case, shape=(_SMALL,))
+            # Derived reductions reach the backend as others, so one for each dtype is enough.
+            if is_native(case) or op == ops[size % len(ops)]:
+                yield replace(case, shape=_elements(_MEDIUM, dtype), async_op=True)
+                yield replace(case, shape=_elements(_LARGE, dtype))
+    # With more ranks, the parts add up to that size.
+    yield replace(plain, shape=_elements(_HUGE // (1 if size <= 2 else size), plain.dtype))
 
 
 def check_operation(operation: str, trial: Trial) -> None:
     comm = trial.mesh().comm()
-    plain = _Case(operation, comm, trial.device)
-    is_native = group_of(comm).connection.is_native
-    for index, case in enumerate(_cases(plain, thorough=trial.thorough)):
-        try:
-            OPERATIONS[operation](replace(case, root=index % comm.size))
-        except UnsupportedError:
-            trial.tally["unsupported"] += 1
-            continue
+    group = group_of(comm)
+
+    def is_native(case: _Case) -> bool:
         if operation in _REDUCING:
-            native = is_native(operation, case.dtype, case.op)
-        else:
-            native = any(is_native(operation, dtype, None) for dtype in (case.dtype, torch.uint8))
-        trial.tally["native" if native else "derived"] += 1
+            return group.connection.is_native(operation, case.dtype, case.op)
+        dtypes = case.dtype, torch.uint8
+        return any(group.connection.is_native(operation, dtype, None) for dtype in dtypes)
+
+    for case in _cases(_Case(operation, comm, trial.device), is_native):
+        kind = "native" if is_native(case) else "derived"
+        try:
+            if trial.holds(case.dtype):
+                with _streams.side_stream(case.device, wanted=case.queued):
+                    OPERATIONS[operation](case)
+            else:
+                kind = "unsupported"
+        except UnsupportedError:
+            if group.failed:  # It came from the backend, and not from what that declares.
+                raise
+            kind = "unsupported"
+        trial.tally[kind] += 1

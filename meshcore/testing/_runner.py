@@ -77,9 +77,7 @@ def check_backend(
         while due:
             ends = (index + 1 for index, check in enumerate(due) if check.destructive)
             batch = due[: next(ends, len(due))]
-            main = partial(
-                run_on_rank, subject.name, device_type, plugins, most, [c.name for c in batch]
-            )
+            main = partial(run_on_rank, subject.name, device_type, plugins, [c.name for c in batch])
             for check, outcome in _run_batch(subject, device_type, main, size, batch):
                 due.remove(check)
                 result = results[check.name]
@@ -125,8 +123,9 @@ def _run_batch(
         try:
             _await_start(ranks, folder, size)
             for check in batch:
-                patience = _FAULT_HANG if check.destructive else _HANG + check.computes
-                outcome = _await_outcome(ranks, folder, check, size, patience)
+                patience = (_FAULT_HANG if check.destructive else _HANG) + check.computes
+                may_end = check.kills and getattr(backend, "has_watchdog", False)
+                outcome = _await_outcome(ranks, folder, check, size, patience, may_end=may_end)
                 yield check, outcome
                 if outcome.failure:
                     return
@@ -160,8 +159,15 @@ def _explain(failures: list[dict[str, Any]]) -> str:
 
 
 def _await_outcome(
-    ranks: ForkedRanks | LaunchedRanks, folder: Path, check: Check, size: int, patience: float
+    ranks: ForkedRanks | LaunchedRanks,
+    folder: Path,
+    check: Check,
+    size: int,
+    patience: float,
+    *,
+    may_end: bool,
 ) -> Result:
+    """With `may_end`, a backend's watchdog may end a rank in place of an error."""
     deadline = time.monotonic() + patience
     while True:
         codes = ranks.exit_codes()
@@ -173,13 +179,16 @@ def _await_outcome(
                 return Result(check.name, failure=_explain(failures))
         elif len(notes) >= size - check.kills:
             return Result(check.name, Counter(min(notes, key=lambda note: note["rank"])["tally"]))
-        elif any(codes[: len(codes) - check.kills]) or None not in codes:
+        elif may_end and None not in codes:
+            return Result(check.name, Counter(passed=1))
+        elif (any(codes[: len(codes) - check.kills]) and not may_end) or None not in codes:
             log = "".join(path.read_text(errors="replace")[-600:] for path in ranks.logs)
             return Result(check.name, failure=f"a process ended, with the codes {codes}.\n{log}")
         elif time.monotonic() > deadline:
             return Result(
                 check.name,
                 failure=f"it hung for {patience:g} s. A blocked call must raise TimeoutError at "
-                "its timeout, and must raise when close() is called from another thread.",
+                "its timeout, and must raise when close() is called from another thread. "
+                "On a stream, abort() must end it.",
             )
         time.sleep(0.02)

@@ -1,11 +1,11 @@
 """Inputs that every rank can make for every other, and results worked out without meshcore."""
 
 import functools
+import math
 import operator
 import random
 import zlib
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
 
 import torch
@@ -22,12 +22,16 @@ FLOATS = (
 COMPLEX = (torch.complex64, torch.complex128)
 DTYPES = (torch.bool, *INTEGERS, *FLOATS, *COMPLEX)
 
+# Operands repeat after this many elements. It is prime, so no chunk's size is a multiple of it.
+_PERIOD = 257
+_NOISE_BYTES = 2**25 + 2**20
+
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
     "avg": operator.add,
     "prod": operator.mul,
-    "min": min,
-    "max": max,
+    "min": lambda a, b: a if a != a or a < b else b,  # NaN wins.
+    "max": lambda a, b: a if a != a or a > b else b,
     "band": operator.and_,
     "bor": operator.or_,
     "bxor": operator.xor,
@@ -46,40 +50,79 @@ def _seed(*about: object) -> int:
     return zlib.crc32(repr(about).encode())
 
 
+@functools.cache
+def _random_bytes() -> Tensor:
+    words = torch.empty(_NOISE_BYTES // 8, dtype=torch.int64, device="cpu")
+    words.random_(-(2**63), None, generator=torch.Generator().manual_seed(0))
+    return words.view(torch.uint8)
+
+
 def noise(shape: Sequence[int], dtype: torch.dtype, *about: object) -> Tensor:
-    """Arbitrary bits, which depend only on the arguments."""
-    generator = torch.Generator().manual_seed(_seed(*about))
-    count = prod(shape) * dtype.itemsize
-    if not count:
-        return torch.empty(shape, dtype=dtype)
-    words = torch.empty(count // 8 + 1, dtype=torch.int64).random_(
-        -(2**63), None, generator=generator
-    )
-    data = words.view(torch.uint8)[:count]
+    """Arbitrary bits, which depend only on the arguments. They must not be written to."""
+    count = math.prod(shape) * dtype.itemsize
+    start = _seed(*about) % ((_NOISE_BYTES - count) // 16) * 16
+    data = _random_bytes()[start : start + count]
     return (data & 1 if dtype is torch.bool else data).view(dtype).view(shape)
 
 
-def operands(shape: Sequence[int], dtype: torch.dtype, *about: object) -> Tensor:
-    """Values whose reduction over a few ranks does not depend on the order."""
-    if dtype not in FLOATS + COMPLEX:
-        return noise(shape, dtype, *about)
-    choices: list[Any] = [1, -1] if dtype.itemsize == 1 else [1, 2, -1, -2, 0.5]
-    if dtype in COMPLEX:
-        choices = [1 + 1j, 2 - 1j, -1 + 0.5j]
-    table = torch.tensor(random.Random(_seed(*about)).choices(choices, k=257)).to(dtype)
-    return table.repeat(prod(shape) // 257 + 1)[: prod(shape)].view(shape).clone()
+def operand(shape: Sequence[int], dtype: torch.dtype, op: str, member: int, size: int) -> Tensor:
+    """One member's values, whose reduction over `size` members does not depend on the order."""
+    return _repeated(_table(dtype, op, size)[member], shape)
 
 
-def reduced(parts: Sequence[Tensor], op: str) -> Tensor:
-    """The reduction of `parts`, in Python's own numbers."""
-    dtype, shape = parts[0].dtype, parts[0].shape
-    if dtype is torch.float32 and op == "sum":
-        return torch.stack(list(parts)).sum(0)  # Large cases are of this kind.
-    columns = zip(*(part.reshape(-1).tolist() for part in parts), strict=True)
-    values = [functools.reduce(_COMBINE[op], column) for column in columns]
-    if op == "avg":
-        values = [value / len(parts) for value in values]
+def reduced(shape: Sequence[int], dtype: torch.dtype, op: str, size: int) -> Tensor:
+    return _repeated(_table(dtype, op, size)[size], shape)
+
+
+def _repeated(period: Tensor, shape: Sequence[int]) -> Tensor:
+    count = math.prod(shape)
+    whole = period.view(torch.uint8).expand(count // _PERIOD + 1, -1).reshape(-1)
+    return whole.view(period.dtype)[:count].view(shape)
+
+
+@functools.cache
+def _table(dtype: torch.dtype, op: str, size: int) -> Tensor:
+    """A row for each member, and then their reduction, made in Python's own numbers."""
+    chance = random.Random(_seed(dtype, op, size))
+    columns = [_column(dtype, op, size, index, chance) for index in range(_PERIOD)]
+    for column in columns:
+        total = functools.reduce(_COMBINE[op], column)
+        if dtype in INTEGERS:
+            low = torch.iinfo(dtype).min
+            total = (total - low) % 256**dtype.itemsize + low
+        column.append(total / size if op == "avg" else total)
+    return torch.tensor(list(zip(*columns, strict=True)), dtype=dtype, device="cpu")
+
+
+def _column(dtype: torch.dtype, op: str, size: int, index: int, chance: random.Random) -> list[Any]:
+    if dtype is torch.bool:
+        return [chance.random() < 0.5 for _ in range(size)]
     if dtype in INTEGERS:
-        low, span = torch.iinfo(dtype).min, 256**dtype.itemsize
-        values = [(value - low) % span + low for value in values]
-    return torch.tensor(values, dtype=dtype).view(shape)
+        limits = torch.iinfo(dtype)
+        return [chance.randint(limits.min, limits.max) for _ in range(size)]
+    if dtype in COMPLEX and op == "prod":
+        return chance.choices([1 + 1j, 1 - 1j, -1 + 0.5j], k=size)
+    if dtype in COMPLEX:
+        parts = (_floats(dtype.to_real(), op, size, chance) for _ in range(2))
+        return list(map(complex, *parts))
+    values = _floats(dtype, op, size, chance)
+    # Each member in turn has a NaN, and an infinity if the dtype has them.
+    if index % 5 == 3:
+        values[index // 5 % size] = math.nan
+    elif index % 25 == 4 and dtype.itemsize > 1:
+        values[index // 25 % size] = chance.choice([math.inf, -math.inf])
+    return values
+
+
+def _floats(dtype: torch.dtype, op: str, size: int, chance: random.Random) -> list[float]:
+    """The result needs every bit of the dtype, and no step on the way to it rounds."""
+    whole = round(2 / torch.finfo(dtype).eps)
+    limit = whole // size if op in ("sum", "avg") else whole
+    values = [
+        chance.choice([1, 1, 1, -1]) * chance.randrange(limit // 2, limit) / whole
+        for _ in range(size)
+    ]
+    if op == "prod":
+        values[1:] = chance.choices([1, 2, -1, -2, 0.5], k=size - 1)
+        chance.shuffle(values)
+    return values

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import meshcore
+from meshcore._plugins import catalog
 from meshcore.testing._trial import Trial, require, require_close
 
 
@@ -65,16 +66,12 @@ def check_fsdp(trial: Trial) -> None:
 
 def check_premul_sum(trial: Trial) -> None:
     """FSDP2 scales gradients with it. torch gets a native backend as it is, with or without."""
+    if not trial.declares("takes_premul_sum"):
+        return
     group = trial.mesh().get_group()
     t = torch.ones(trial.size, device=trial.device)
     out = torch.empty(1, device=trial.device)
-    try:
-        dist.reduce_scatter(out, list(t.split(1)), dist._make_nccl_premul_sum(0.25), group)
-    except (RuntimeError, ValueError, TypeError):
-        if not isinstance(meshcore.get_backend(trial.backend), meshcore.NativeBackend):
-            raise
-        trial.tally["unsupported"] += 1
-        return
+    dist.reduce_scatter(out, list(t.split(1)), dist._make_nccl_premul_sum(0.25), group)
     require_close(out, torch.tensor([trial.size / 4]), "PREMUL_SUM")
     require_close(t, torch.ones(trial.size), "the input of PREMUL_SUM")
 
@@ -110,6 +107,16 @@ def check_pipelining(trial: Trial) -> None:
     last = {"target": targets} if trial.rank == trial.size - 1 else {}
     schedule.step(*([inputs] if trial.rank == 0 else []), **last)  # type: ignore[arg-type]
     require_close(next(own.parameters()).grad, expected, "pipelining")  # type: ignore[arg-type]
+
+
+def check_batched_messages(trial: Trial) -> None:
+    """Every rank sends first, and more than a library would buffer."""
+    group, rank, size = trial.mesh().get_group(), trial.rank, trial.size
+    t, out = trial.values(rank).repeat(2**20), trial.values(-1).repeat(2**20)
+    peers = (dist.isend, t, (rank + 1) % size), (dist.irecv, out, (rank - 1) % size)
+    for work in dist.batch_isend_irecv([dist.P2POp(*message, group) for message in peers]):
+        work.wait()
+    require_close(out, torch.tensor((rank - 1) % size), "batch_isend_irecv in a ring")
 
 
 def check_objects(trial: Trial) -> None:
@@ -148,9 +155,9 @@ def check_checkpoint(trial: Trial) -> None:
 
 
 def check_async_checkpoint(trial: Trial) -> None:
-    try:
+    if any(isinstance(b, meshcore.NativeBackend) for b in catalog.usable_backends("cpu")):
         _check_checkpoint(trial, in_background=True)
-    except meshcore.BackendUnavailableError:  # It needs a native CPU backend beside this one.
+    else:  # torch needs a c10d backend for the CPU beside this one.
         trial.tally["unsupported"] += 1
 
 

@@ -1,5 +1,8 @@
 """What a check gets: its rank's world, a way to make meshes, and a tally."""
 
+import ctypes
+import math
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +12,8 @@ import torch
 from torch import Tensor
 
 import meshcore
+
+_memcmp = ctypes.CDLL(None).memcmp
 
 
 class BrokenContractError(AssertionError):
@@ -21,8 +26,6 @@ class Trial:
     world: meshcore.World
     #: A folder that all ranks share.
     folder: Path
-    #: Whether this is the run with the most ranks, which goes through every dtype.
-    thorough: bool
     #: How many cases were "native", "derived" or "unsupported", or simply "passed".
     tally: Counter[str] = field(default_factory=Counter)
 
@@ -37,6 +40,31 @@ class Trial:
     @property
     def device(self) -> torch.device:
         return self.world.device
+
+    def holds(self, dtype: torch.dtype) -> bool:
+        dtypes = meshcore.get_backend(self.backend).dtypes
+        return dtypes is None or dtype in dtypes
+
+    def declares(self, capability: str) -> bool:
+        """For those of a `NativeBackend`. meshcore sees to a transport's."""
+        backend = meshcore.get_backend(self.backend)
+        declared = not isinstance(backend, meshcore.NativeBackend) or getattr(backend, capability)
+        self.tally["unsupported"] += not declared
+        return bool(declared)
+
+    def values(self, *values: float) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+    def signal(self, name: str) -> None:
+        (self.folder / name).touch()
+
+    def await_signals(self, *names: str, seconds: float = math.inf) -> bool:
+        deadline = time.monotonic() + seconds
+        while not (found := all((self.folder / name).exists() for name in names)):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
+        return found
 
     def mesh(self, grid: Any = None, names: Any = None, **options: Any) -> meshcore.DeviceMesh:
         """A mesh on the backend under test, by default over all ranks in order."""
@@ -54,16 +82,29 @@ def require(holds: object, complaint: str) -> None:
 
 
 def raw_bytes(t: Tensor) -> Tensor:
-    return torch.empty(t.shape, dtype=t.dtype).copy_(t).reshape(-1).view(torch.uint8)
+    if not (t.is_cpu and t.dim() and t.stride(-1) == 1 and t.is_contiguous()):
+        t = torch.empty(t.shape, dtype=t.dtype).copy_(t)
+    return t.reshape(-1).view(torch.uint8)
+
+
+def has_same_bits(found: Tensor, expected: Tensor) -> bool:
+    """This is several times faster than `torch.equal`."""
+    first, second = raw_bytes(found), raw_bytes(expected)
+    addresses = (ctypes.c_void_p(t.data_ptr()) for t in (first, second))
+    return len(first) == len(second) and not _memcmp(*addresses, ctypes.c_size_t(len(first)))
 
 
 def require_same_bits(found: Tensor, expected: Tensor, case: str) -> None:
-    if not found.numel() or torch.equal(raw_bytes(found), raw_bytes(expected)):
+    if not found.numel() or has_same_bits(found, expected):
         return
     wrong = (raw_bytes(found) != raw_bytes(expected)).view(-1, found.itemsize).any(1).nonzero()
+    raise wrong_elements(found, expected, wrong, case)
+
+
+def wrong_elements(found: Tensor, expected: Tensor, wrong: Tensor, case: str) -> Exception:
     first = int(wrong[0])
-    got, wanted = (t.reshape(-1)[first].item() for t in (found, expected))
-    raise BrokenContractError(
+    got, wanted = (t.cpu().reshape(-1)[first].item() for t in (found, expected))
+    return BrokenContractError(
         f"{case}: {len(wrong)} of {found.numel()} elements are wrong, from index {first} to "
         f"{int(wrong[-1])}. The first is {got}, and should be {wanted}."
     )

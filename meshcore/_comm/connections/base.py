@@ -1,15 +1,17 @@
-"""What a communicator needs from either kind of backend."""
+"""What a communicator needs from any kind of backend."""
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from datetime import timedelta
 from typing import Any
 
 import torch
 
+from meshcore._comm.connections.cpu_side import CpuSide
 from meshcore._comm.staging import Staging
 from meshcore._diagnosis.status import Call
+from meshcore._util.threads import is_own_thread
 from meshcore.backend import Backend, GroupSpec
 
 #: What `Transport.by_address` returns. On a native backend, tensors stand for the addresses.
@@ -18,10 +20,15 @@ Direct = Callable[[Any, Any, int, float], None]
 
 class Connection(ABC):
     uses_addresses = False
+    #: Whether calls return before they have run, and waiting for one orders the current stream.
+    on_stream = False
+    #: Whether it is for meshcore to end such a call at the timeout.
+    aborts_at_timeout = False
     #: As in `Transport`.
     compares_calls = False
     #: The first call that failed in the background, and why. Later calls would read its leftovers.
     failure: tuple[Call, BaseException] | None = None
+    cpu_side: CpuSide | None = None
 
     def __init__(self, backend: Backend, spec: GroupSpec) -> None:
         self.backend = backend
@@ -34,6 +41,14 @@ class Connection(ABC):
         self.devices = None if "meta" in backend.device_types else {spec.device, *on_cpu}
         #: Operations that take CPU tensors only.
         self.cpu_only: frozenset[str] = frozenset()
+
+    def bind_own_thread(self) -> None:
+        """The current device is per thread, and the user's threads keep theirs."""
+        if self.spec.device.index is not None and is_own_thread():
+            self.backend.bind_device(self.spec.device)
+
+    def holds(self, dtype: torch.dtype) -> bool:
+        return self.backend.dtypes is None or dtype in self.backend.dtypes
 
     @abstractmethod
     def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
@@ -64,7 +79,12 @@ class Connection(ABC):
     def process_group(self, group: Any) -> Any:
         """A torch `ProcessGroup` for the `Group` that has this connection."""
 
+    def become_default(self) -> None:  # noqa: B027
+        """Its `process_group` is to be torch's default group."""
+
     def set_timeout(self, timeout: timedelta) -> None:
+        if self.cpu_side:
+            self.cpu_side.backend.set_timeout(self.cpu_side.native, timeout)
         self.timeout, self.seconds = timeout, timeout.total_seconds()
 
     def operations_issued(self) -> int | None:
@@ -74,6 +94,16 @@ class Connection(ABC):
     def unfinished_call(self, older_than: float) -> Call | None:
         """The oldest call that has returned, but that the device has not finished."""
         return None
+
+    def device_backlog(self) -> tuple[Sequence[Call], Sequence[Call]]:
+        """If it is known: the calls that the device is in, and those that it has yet to begin."""
+        return (), ()
+
+    def poll(self) -> None:  # noqa: B027
+        """Raise the error of a call that has returned."""
+
+    def drain(self) -> None:  # noqa: B027
+        """Wait until the device has finished the calls that have returned, or until `abort`."""
 
     @abstractmethod
     def shutdown(self) -> None:
@@ -86,3 +116,4 @@ class Connection(ABC):
     def close(self) -> None:
         """After `shutdown` or `abort`: join the threads, and let go of the backend's objects."""
         self.spec = dataclasses.replace(self.spec, store=None, split_from=None)
+        self.cpu_side = None

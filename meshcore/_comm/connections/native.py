@@ -1,8 +1,6 @@
 """Connections to c10d backends."""
 
-import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,6 +8,8 @@ from typing import Any
 import torch
 
 from meshcore._comm.connections.base import Connection, Direct
+from meshcore._comm.connections.cpu_side import CpuSide
+from meshcore._comm.connections.in_flight import InFlight, Mark, block_until
 from meshcore._comm.staging import Staging
 from meshcore._diagnosis.status import Call
 from meshcore._torch import native_group
@@ -24,16 +24,21 @@ _SLICE = timedelta(seconds=WAIT_SLICE)
 # A backend's own timer starts a little before ours.
 _NEAR_TIMEOUT = 0.9
 _MARKS_KEPT = 32
+# A barrier gives up this many seconds before the backend's watchdog would end the process.
+_LEAD_ON_WATCHDOG = 3.0
 
 
-def connect_native(backend: NativeBackend, spec: GroupSpec) -> "NativeConnection":
-    native = backend.connect(spec)
-    group = native_group.assemble(
-        native, backend.name, backend.device_types, spec, bind=backend.stream_ordered
+def connect_native(
+    backend: NativeBackend, spec: GroupSpec, cpu_side: CpuSide | None
+) -> "NativeConnection":
+    native, on_stream = backend.connect(spec), backend.stream_ordered
+    checked = (
+        native if "meta" in backend.device_types else native_group.with_debug_checks(native, spec)
     )
-    native_group.attach_monitors(
-        group, backend.name, spec.ranks, health_check=backend.stream_ordered
-    )
+    parts = [native_group.Part(backend.name, backend.device_types, checked)]
+    parts += [cpu_side.part] if cpu_side else []
+    group = native_group.assemble(parts, spec, bind=on_stream)
+    native_group.attach_monitors(group, parts, spec.ranks, health_check=on_stream)
     backend.prepare_group(group, native, spec)
     return wrap_native(backend, spec, group, native, owned=True)
 
@@ -41,7 +46,7 @@ def connect_native(backend: NativeBackend, spec: GroupSpec) -> "NativeConnection
 def wrap_native(
     backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
 ) -> "NativeConnection":
-    kind = StreamConnection if backend.stream_ordered else NativeConnection
+    kind = NativeStreamConnection if backend.stream_ordered else NativeConnection
     return kind(backend, spec, group, native, owned=owned)
 
 
@@ -68,7 +73,7 @@ class NativeConnection(Connection):
             return self.is_native("send", dtype, op) and self.is_native("recv", dtype, op)
         # Whether NaN wins is left open by Gloo and NCCL, and depends on the rank that holds it.
         loses_nan = dtype.is_floating_point and op in ("min", "max")
-        return not loses_nan and self.backend.supports(operation, dtype, op)
+        return not loses_nan and self.holds(dtype) and self.backend.supports(operation, dtype, op)
 
     def _issue(self, operation: str, *arguments: Any) -> Any:
         return getattr(self._calls, operation)(*arguments)
@@ -78,6 +83,10 @@ class NativeConnection(Connection):
 
     def process_group(self, group: Any) -> Any:
         return self.group
+
+    def become_default(self) -> None:
+        if not self.backend.binds_default_group(self.spec):
+            self.group.bound_device_id = None  # The backend keeps its own.
 
     def direct(
         self, operation: str, dtype: torch.dtype, op: str | None, current: Callable[[], Any]
@@ -100,7 +109,7 @@ class NativeConnection(Connection):
 
     def _issuer(self, operation: str, op: str | None) -> Callable[[Any, Any], Any]:
         # Hooks that the user, or torch's monitors, have added sit on the group.
-        hooked = self.backend.stream_ordered or not self._owned or native_group.MONITORS_ARE_HOOKS
+        hooked = self.backend.stream_ordered or not self._owned or native_group.has_hooks()
         return native_group.issuer(self.group if hooked else self.native, operation, op)
 
     def wait(self, call: Call, pending: Any) -> None:
@@ -170,15 +179,17 @@ class NativeConnection(Connection):
         super().close()
 
 
-class StreamConnection(NativeConnection):
+class NativeStreamConnection(NativeConnection):
     """A backend on a device's stream. Waiting orders the stream, and leaves a mark in it."""
+
+    on_stream = True
 
     def __init__(
         self, backend: NativeBackend, spec: GroupSpec, group: Any, native: Any, *, owned: bool
     ) -> None:
         super().__init__(backend, spec, group, native, owned=owned)
-        self._marks: deque[tuple[float, Call, Callable[[], bool]]] = deque()
-        self._pruning = threading.Lock()
+        self.aborts_at_timeout = owned and not backend.has_watchdog
+        self._in_flight = InFlight(self.bind_own_thread)
 
     def direct(
         self, operation: str, dtype: torch.dtype, op: str | None, current: Callable[[], Any]
@@ -201,33 +212,33 @@ class StreamConnection(NativeConnection):
         if work is not None:
             work.wait()
             if finished := self.backend.mark_stream(work, self.spec.device):
-                if len(self._marks) >= _MARKS_KEPT:
-                    self.unfinished_call(older_than=0)
-                self._marks.append((issued, call, finished))
+                if len(self._in_flight) >= _MARKS_KEPT:
+                    self._in_flight.oldest()
+                self._in_flight.add(Mark((call,), issued, finished))
                 if call[0] == "barrier":
-                    self._block_until(finished, issued)
-        if staging:
+                    block_until(lambda: self._has_succeeded(finished, issued))
+        if staging is not None:
+            staging.keep_step_for_current_stream()
             staging.finish()
 
-    def _block_until(self, finished: Callable[[], bool], issued: float) -> None:
-        while not finished():
-            waited = time.monotonic() - issued
-            if waited >= self.timeout.total_seconds():
-                raise TimeoutError
-            time.sleep(min(waited / 8, 0.01))
+    def _has_succeeded(self, finished: Callable[[], bool], issued: float) -> bool:
+        done = finished()  # An abort ends it too, so this is read first.
+        if self._aborted:
+            raise ConnectionAbortedError("the group was aborted")
+        lead = min(self.seconds / 2, _LEAD_ON_WATCHDOG) * self.backend.has_watchdog
+        late = time.monotonic() - issued >= self.seconds - lead
+        if late and not (done or self.aborts_at_timeout):
+            raise TimeoutError
+        return done
 
     def unfinished_call(self, older_than: float) -> Call | None:
-        # Young marks are left alone: a query could break a graph capture on another thread.
-        cutoff = time.monotonic() - older_than
-        with self._pruning:
-            while self._marks and self._marks[0][0] <= cutoff:
-                _, call, finished = self._marks[0]
-                if not finished():
-                    return call
-                self._marks.popleft()
-        return None
+        mark = self._in_flight.oldest(older_than)
+        return mark.calls[0] if mark else None
+
+    def drain(self) -> None:
+        """NCCL's shutdown waits for its kernels too, but no abort can end that wait."""
+        block_until(lambda: self._aborted or self._in_flight.oldest() is None)
 
     def close(self) -> None:
-        with self._pruning:
-            self._marks.clear()
+        self._in_flight.clear()
         super().close()

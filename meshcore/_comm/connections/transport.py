@@ -4,15 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
 
-from meshcore._comm.connections.base import Connection, Direct
-from meshcore._comm.derived.algorithms import Derived
-from meshcore._comm.derived.framing import MESSAGE, Framing
-from meshcore._comm.derived.reductions import ARITHMETIC
+from meshcore._comm.connections.base import Direct
+from meshcore._comm.connections.python import PythonConnection
+from meshcore._comm.derived.framing import MESSAGE, CollectiveLink, Framing
 from meshcore._comm.staging import Staging
 from meshcore._comm.work import pending_of
 from meshcore._diagnosis.status import Call
@@ -30,16 +29,32 @@ _SELF_SUFFICIENT = (
 )
 
 
-class TransportConnection(Connection):
+class _Synchronized:
+    """A transport reads and writes memory itself, where no kernel may be at work meanwhile."""
+
+    def __init__(self, transport: Transport, synchronize: Callable[[], None]) -> None:
+        self._transport, self._synchronize = transport, synchronize
+
+    def __getattr__(self, operation: str) -> Callable[..., None]:
+        return partial(self.call, getattr(self._transport, operation))
+
+    def call(self, function: Callable[..., None], *arguments: Any) -> None:
+        self._synchronize()
+        function(*arguments)
+
+
+class TransportConnection(PythonConnection):
     uses_addresses = True
 
     def __init__(self, backend: Backend, spec: GroupSpec, transport: Transport) -> None:
-        super().__init__(backend, spec)
-        self._transport = transport
+        super().__init__(backend, spec, transport)
+        self._plain = transport
+        self._has_streams = spec.device.index is not None and torch.accelerator.is_available()
+        if self._has_streams:
+            self._transport = _Synchronized(transport, self._synchronize)
         self.compares_calls = transport.compares_calls
-        self._is_native = cache(self.is_native)
-        whole = all(self.is_native(*needed) for needed in _SELF_SUFFICIENT)
-        self._framing = None if whole else Framing(transport, spec.size)
+        self.derives = not all(self.is_native(*needed) for needed in _SELF_SUFFICIENT)
+        self._framing = Framing(self._transport, spec.size) if self.derives else None
         self._collectives = SerialQueue("collectives")
         self.backlog = self._collectives.unfinished
         # A queue for each direction of each pair, so that no message waits behind another pair's.
@@ -47,23 +62,6 @@ class TransportConnection(Connection):
         self._receives: dict[int, SerialQueue] = defaultdict(lambda: SerialQueue("recv"))
         self._callbacks = ThreadPool("callbacks")
         self._ended = False
-
-    def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        if operation in ("send", "recv"):
-            return dtype is torch.uint8
-        default = getattr(Transport, operation, None)
-        if default is None or getattr(type(self._transport), operation) is default:
-            return False
-        return operation == "barrier" or self._transport.supports(operation, dtype, op)
-
-    def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        if self.is_native(operation, dtype, op):
-            return True
-        if operation == "sendrecv":
-            return dtype is torch.uint8
-        if self._framing is None:
-            return False
-        return dtype is torch.uint8 if op is None else dtype in ARITHMETIC and op != "avg"
 
     def _issue(self, operation: str, *arguments: Any) -> None:
         seconds = self.seconds
@@ -73,20 +71,14 @@ class TransportConnection(Connection):
         deadline = time.monotonic() + seconds
         if operation in ("send", "recv"):
             getattr(self._framing, operation)(MESSAGE, *arguments, deadline)
-            return
-        dtype = next((a.dtype for a in arguments if isinstance(a, torch.Tensor)), torch.uint8)
-        op = next((a for a in arguments if isinstance(a, str)), None)
-        if self._is_native(operation, dtype, op):
-            getattr(self._transport, operation)(*arguments, seconds)
         else:
-            spec = self.spec
-            derived = Derived(self._framing, spec.rank, spec.size, spec.device, deadline)
-            getattr(derived, operation)(*arguments)
+            link = CollectiveLink(self._framing, deadline)
+            self._run_or_derive(link, seconds, operation, *arguments)
 
     def start(self, call: Call, staging: Staging, async_op: bool) -> Future[None] | None:
         queue = self._collectives if call[1] else self._queue_of(call)
         if async_op or queue.unfinished:
-            self._drain_stream()
+            self._synchronize()
             return queue.submit(lambda: self._run_queued(call, staging))
         staging.run(self._issue)
         if staging:
@@ -96,7 +88,8 @@ class TransportConnection(Connection):
     def direct(
         self, operation: str, dtype: torch.dtype, op: str | None, current: Callable[[], Any]
     ) -> Direct | None:
-        return self._transport.by_address(operation, dtype, op)
+        direct = self._plain.by_address(operation, dtype, op)
+        return partial(self._transport.call, direct) if direct and self._has_streams else direct
 
     def wait(self, call: Call, pending: Future[None]) -> None:
         self._queue_of(call).run_until(pending)
@@ -104,17 +97,10 @@ class TransportConnection(Connection):
             pass
         pending.result()
 
-    def process_group(self, group: Any) -> Any:
-        from meshcore._torch.python_group import process_group
+    def _works(self, group: Any) -> Any:
+        from meshcore._torch.python_work import HostWorks
 
-        return process_group(self.torch_side(group), self.backend.device_types, self.spec)
-
-    def torch_side(self, group: Any) -> Any:
-        """What torch's side of a transport needs from its `Group`."""
-        from meshcore._torch.python_group import Served
-
-        calls = group.set_timeout, group.shutdown, group.abort
-        return Served(group.communicator, pending_of, self._callbacks, *calls)
+        return HostWorks(pending_of, self._callbacks, self._synchronize)
 
     def _queue_of(self, call: Call) -> SerialQueue:
         _, _, dst, src = call
@@ -127,8 +113,7 @@ class TransportConnection(Connection):
             raise self.failure[1]
         if self._ended:
             raise ConnectionAbortedError("the group was closed")
-        if self.spec.device.index is not None:
-            self.backend.bind_device(self.spec.device)
+        self.bind_own_thread()
         try:
             staging.run(self._issue)
             staging.finish()
@@ -136,21 +121,21 @@ class TransportConnection(Connection):
             if not self._ended:
                 self.failure = self.failure or (call, error)
             raise
-        self._drain_stream()
+        self._synchronize()
 
-    def _drain_stream(self) -> None:
-        device = self.spec.device
-        if device.index is not None and torch.accelerator.is_available():
-            torch.accelerator.current_stream(device).synchronize()
+    def _synchronize(self) -> None:
+        if self._has_streams:
+            self.bind_own_thread()
+            torch.accelerator.current_stream(self.spec.device).synchronize()
 
     def shutdown(self) -> None:
         for queue in (self._collectives, *self._sends.values()):
             if queue.unfinished:
                 queue.submit(lambda: None).result()
-        self._end(self._transport.close)
+        self._end(self._plain.close)
 
     def abort(self) -> None:
-        self._end(self._transport.abort)
+        self._end(self._plain.abort)
 
     def close(self) -> None:
         for queue in self._queues():

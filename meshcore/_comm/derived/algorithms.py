@@ -5,28 +5,35 @@ only about the tensor's size in each of the two phases of an all-reduce.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from meshcore._comm.derived.framing import COLLECTIVE, Framing
 from meshcore._comm.derived.reductions import combine
 from meshcore._comm.staging import as_bytes
 
 _LARGEST_FOR_TREE = 32 * 1024  # Bytes.
 
 
+class Link(Protocol):
+    """Moves bytes between members."""
+
+    def send(self, t: Tensor, dst: int) -> None: ...
+    def recv(self, t: Tensor, src: int) -> None: ...
+    def together(self) -> AbstractContextManager[None]:
+        """The moves in here do not depend on one another, and may begin only at its end."""
+
+
 class Derived:
     """One collective call. The methods mirror those of `Transport`."""
 
-    def __init__(
-        self, framing: Framing, rank: int, size: int, device: torch.device, deadline: float
-    ) -> None:
-        self._framing = framing
+    def __init__(self, link: Link, rank: int, size: int, device: torch.device) -> None:
+        self._link = link
         self._rank = rank
         self._size = size
         self._device = device
-        self._deadline = deadline
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1, dtype=torch.uint8, device=self._device), "max")
@@ -69,12 +76,16 @@ class Derived:
         self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int]
     ) -> None:
         incoming, outgoing = out.split(out_counts), t.split(in_counts)
-        for turn in range(self._size):
-            peer = (turn - self._rank) % self._size  # In each turn, members pair off.
-            if peer == self._rank:
-                incoming[peer].copy_(outgoing[peer])
-            else:
-                self._swap(outgoing[peer], peer, incoming[peer], peer, self._rank < peer)
+        incoming[self._rank].copy_(outgoing[self._rank])
+        with self._link.together():
+            for turn in range(self._size):
+                peer = (turn - self._rank) % self._size  # In each turn, members pair off.
+                if peer != self._rank:
+                    self._swap(outgoing[peer], peer, incoming[peer], peer, self._rank < peer)
+
+    def sendrecv(self, out: Tensor, t: Tensor, dst: int, src: int) -> None:
+        """Only for a link whose moves do progress together."""
+        self._swap(t, dst, out, src, send_first=True)
 
     def gather(self, out: Tensor | None, t: Tensor, dst: int) -> None:
         if out is None:
@@ -129,16 +140,17 @@ class Derived:
     def _swap(
         self, outgoing: Tensor, dst: int, incoming: Tensor, src: int, send_first: bool
     ) -> None:
-        if send_first:
-            self._send(outgoing, dst)
-        self._recv(incoming, src)
-        if not send_first:
-            self._send(outgoing, dst)
+        with self._link.together():
+            if send_first:
+                self._send(outgoing, dst)
+            self._recv(incoming, src)
+            if not send_first:
+                self._send(outgoing, dst)
 
     def _send(self, t: Tensor, dst: int) -> None:
         if t.numel():
-            self._framing.send(COLLECTIVE, as_bytes(t), dst, self._deadline)
+            self._link.send(as_bytes(t), dst)
 
     def _recv(self, t: Tensor, src: int) -> None:
         if t.numel():
-            self._framing.recv(COLLECTIVE, as_bytes(t), src, self._deadline)
+            self._link.recv(as_bytes(t), src)

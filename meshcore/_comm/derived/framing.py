@@ -3,9 +3,11 @@
 Without it, a receive posted ahead of time would swallow part of a later collective.
 """
 
+import contextlib
 import threading
 import time
 from collections import deque
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -39,12 +41,12 @@ class Framing:
         self._peers = [_Peer() for _ in range(size)]
 
     def send(self, stream: int, data: Tensor, dst: int, deadline: float) -> None:
-        header = torch.tensor([stream, data.numel()], dtype=torch.int64, device=data.device)
+        header = torch.tensor([stream, data.numel()], dtype=torch.int64, device="cpu")
         sending = self._peers[dst].sending
         if not sending.acquire(timeout=time_left(deadline)):
             raise TimeoutError
         try:
-            self._transport.send(header.view(torch.uint8), dst, time_left(deadline))
+            self._transport.send(header.view(torch.uint8).to(data.device), dst, time_left(deadline))
             self._transport.send(data, dst, time_left(deadline))
         finally:
             sending.release()
@@ -73,7 +75,7 @@ class Framing:
         """Read the next frame, and say whether it was the one for `data`."""
         header = data.new_full((_HEADER_BYTES,), 0xFF)
         self._transport.recv(header, src, time_left(deadline))
-        found, size = header.view(torch.int64).tolist()
+        found, size = header.cpu().view(torch.int64).tolist()
         if found not in (MESSAGE, COLLECTIVE) or size <= 0:
             raise RuntimeError(
                 f"the transport damaged or reordered a message from member {src}: "
@@ -87,6 +89,21 @@ class Framing:
         self._transport.recv(frame, src, time_left(deadline))
         self._peers[src].early[found].append(frame)
         return False
+
+
+@dataclass(frozen=True, slots=True)
+class CollectiveLink:
+    """What one derived collective moves its bytes through."""
+
+    framing: Framing
+    deadline: float
+    together = contextlib.nullcontext
+
+    def send(self, t: Tensor, dst: int) -> None:
+        self.framing.send(COLLECTIVE, t, dst, self.deadline)
+
+    def recv(self, t: Tensor, src: int) -> None:
+        self.framing.recv(COLLECTIVE, t, src, self.deadline)
 
 
 def _check_size(size: int, data: Tensor, src: int) -> None:

@@ -39,6 +39,7 @@ class Lowering:
         sample = t if out is None else out
         assert sample is not None
         if not self._supports(operation, sample.dtype, None):
+            self.require_move(operation, torch.uint8)
             if operation == "all_to_all":
                 more = tuple([count * sample.itemsize for count in counts] for counts in more)
             out, t = (None if x is None else as_bytes(x) for x in (out, t))
@@ -100,10 +101,16 @@ class Lowering:
 
     def _equivalent(self, dtype: torch.dtype, op: str) -> reductions.EquivalentReduction | None:
         def would_help(other: torch.dtype) -> bool:
-            has = self._supports
-            return has("all_reduce", other, op) and not has("all_reduce", dtype, op)
+            has, held = self._supports, self._connection.holds(other)
+            return held and has("all_reduce", other, op) and not has("all_reduce", dtype, op)
 
-        return reductions.equivalent_reduction(dtype, op, self._size, would_help)
+        form = reductions.equivalent_reduction(dtype, op, self._size, would_help)
+        if form and not self._connection.holds(form.dtype):
+            raise UnsupportedError(
+                f"The backend {self._connection.backend.name!r} has no {op!r} for {dtype}, and "
+                f"its devices have no {form.dtype} to derive it in. Convert the tensor."
+            )
+        return form
 
     def _own_part(self, whole: Tensor) -> Tensor:
         return whole.view(self._size, -1)[self._rank]

@@ -98,6 +98,8 @@ class EquivalentReduction:
     """A reduction put as another: `decode(reduce(encode(t), op))`. `encode` never writes."""
 
     op: str
+    #: That of the encoded tensor.
+    dtype: torch.dtype
     encode: Callable[[Tensor], Tensor]
     decode: Callable[[Tensor], Tensor]
 
@@ -107,27 +109,32 @@ def equivalent_reduction(
 ) -> EquivalentReduction | None:
     """One step towards a reduction that a backend has. None if the dtype is as plain as it gets."""
     if dtype is torch.bool:
-        return EquivalentReduction(_LOGICAL.get(op, op), lambda t: t.to(torch.uint8), lambda t: t)
+        return _converted(torch.uint8, _LOGICAL.get(op, op))
     if dtype is torch.uint64:
         # Flipping the sign bit makes signed order agree with unsigned order.
         flip = _SIGN_BIT if op in ("min", "max") else 0
         return EquivalentReduction(
-            op, lambda t: t.view(torch.int64) ^ flip, lambda t: (t ^ flip).view(dtype)
+            op, torch.int64, lambda t: t.view(torch.int64) ^ flip, lambda t: (t ^ flip).view(dtype)
         )
     if dtype.is_complex and op != "prod":
-        return EquivalentReduction(op, lambda t: t.view(dtype.to_real()), lambda t: t.view(dtype))
+        real = dtype.to_real()
+        return EquivalentReduction(op, real, lambda t: t.view(real), lambda t: t.view(dtype))
     wider = _WIDER.get(dtype)
     # A float16 sum can overflow where the mean would not.
     if wider and (dtype not in ARITHMETIC or (dtype is torch.float16 and op == "avg")):
-        return EquivalentReduction(op, lambda t: t.to(wider), lambda t: t)
+        return _converted(wider, op)
     if op == "avg":
-        return EquivalentReduction("sum", lambda t: t, lambda t: t.div_(size))
+        return EquivalentReduction("sum", dtype, lambda t: t, lambda t: t.div_(size))
     if wider and would_help(wider):
-        return EquivalentReduction(op, lambda t: t.to(wider), lambda t: t)
+        return _converted(wider, op)
     floats = wider or dtype
     if op in ("min", "max") and floats in _INTEGER_OF and would_help(_INTEGER_OF[floats]):
         return _as_ordered_integers(floats, op)
     return None
+
+
+def _converted(dtype: torch.dtype, op: str) -> EquivalentReduction:
+    return EquivalentReduction(op, dtype, lambda t: t.to(dtype), lambda t: t)
 
 
 def _as_ordered_integers(floats: torch.dtype, op: str) -> EquivalentReduction:
@@ -143,4 +150,4 @@ def _as_ordered_integers(floats: torch.dtype, op: str) -> EquivalentReduction:
         winner = limits.max if op == "max" else limits.min
         return turn(t.to(floats).view(integers)).masked_fill_(t.isnan(), winner)
 
-    return EquivalentReduction(op, encode, lambda t: turn(t).view(floats))
+    return EquivalentReduction(op, integers, encode, lambda t: turn(t).view(floats))

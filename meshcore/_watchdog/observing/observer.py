@@ -175,7 +175,7 @@ class Observer:
                 continue
             progress.groups[group.id] = status = _own_status(group, known.group)
             if status.call and not group.failed:
-                if known.group.on_streams:
+                if group.on_stream:
                     progress.pending_on_device = progress.pending_on_device or group.id
                 else:
                     progress.pending_on_host = progress.pending_on_host or group.id
@@ -197,6 +197,8 @@ class Observer:
             group = own_groups.find(name)
             if group is None or group.failed or not (call := group.call):
                 continue
+            if group.on_stream and not group.is_native:
+                continue  # What the device is in counts.
             if not group.is_native or (call[1] and group.id in status.groups):
                 return replace(status, waits_in=group.id)
             if not call[1]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshcore import GroupSpec, NativeBackend, Options
-from meshcore_nccl._options import NcclOptions, from_native, native_class, to_native
+from meshcore_nccl._options import NcclOptions, engine, from_native, native_class, to_native
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +23,12 @@ class NcclBackend(NativeBackend):
     variables = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "NCCL_HOSTID")
     options_class = NcclOptions
     stream_ordered = True
+    takes_premul_sum = True
+
+    @property
+    def has_watchdog(self) -> bool:  # type: ignore[override]
+        """The user may have told it only to abort, or to do nothing."""
+        return os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3").strip() in ("1", "3")
 
     def unavailable_reason(self) -> str | None:
         import torch
@@ -54,27 +60,49 @@ class NcclBackend(NativeBackend):
     def splits(self, options: Options) -> bool:
         return isinstance(options, NcclOptions) and options.split
 
+    def binds_default_group(self, spec: GroupSpec) -> bool:
+        """Unbound, the new engine's `new_group` goes by the local rank, and not by our choice."""
+        import torch
+
+        place = int(os.environ.get("LOCAL_RANK", spec.ranks[spec.rank]))
+        misled = _is_new(engine()) and place % torch.cuda.device_count() != spec.device.index
+        return misled or self.splits(spec.options)
+
     def connect(self, spec: GroupSpec) -> Any:
         assert isinstance(spec.options, NcclOptions)
-        nccl = native_class()
+        nccl = engine(lazy=spec.options.lazy)
         options = to_native(spec.options)
         options._timeout = spec.timeout
         options.global_ranks_in_group = list(spec.ranks)
         options.group_name = spec.name
-        if nccl.__name__ == "ProcessGroupNCCL2":  # The engine of torch 2.16 on.
+        arguments = [spec.store, spec.rank, spec.size, options]
+        if hasattr(options, "group_desc"):  # From torch 2.16.
             options.group_desc = spec.description
-            if spec.split_from is not None:
-                return spec.split_from.split(spec.store, list(spec.ranks), options)
-            return nccl(spec.store, spec.rank, spec.size, options, spec.device)
+            arguments.append(spec.device)
         if spec.split_from is not None:
+            if _is_new(nccl):
+                return spec.split_from.split(spec.store, list(spec.ranks), options)
             options.split_from = spec.split_from
             options.split_color = min(spec.ranks)  # The groups of one split are disjoint.
-        return nccl(spec.store, spec.rank, spec.size, options)
+        return nccl(*arguments)
 
     def prepare_group(self, group: Any, native: Any, spec: GroupSpec) -> None:
-        native.eager_connect_single_device(spec.device)
+        """Connect now, so that a failure is the mesh's, and names its rank."""
+        import torch
+
+        assert isinstance(spec.options, NcclOptions)
+        if not spec.options.lazy:
+            native.eager_connect_single_device(spec.device)
+        # Otherwise the first collective connects, and the old engine keeps each pair apart.
+        if spec.options.lazy or spec.options.blocking is False:
+            group.allreduce([torch.zeros(1, device=spec.device)]).wait()
+            torch.cuda.current_stream(spec.device).synchronize()
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         if op == "avg":
             return str(dtype) in _FLOATS
         return str(dtype) in _INTEGERS + _FLOATS and op in (None, "sum", "prod", "min", "max")
+
+
+def _is_new(nccl: type) -> bool:
+    return nccl.__name__ != "ProcessGroupNCCL"

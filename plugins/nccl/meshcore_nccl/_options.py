@@ -1,5 +1,6 @@
 """`NcclOptions`, and its translation to and from `ProcessGroupNCCL.Options`."""
 
+import os
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,6 +14,9 @@ class NcclOptions(Options):
     high_priority_stream: bool = False
     #: Whether the mesh constructors split the world's communicator, and do not connect afresh.
     split: bool = False
+    #: Whether each pair of ranks connects by itself at its first message. Pairs then do not wait
+    #: for one another, which pipelines need.
+    lazy: bool = False
 
     blocking: bool | None = None
     split_share: bool | None = None
@@ -29,7 +33,7 @@ class NcclOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, kind in {"high_priority_stream": bool, "split": bool, **_CONFIG}.items():
+        for name, kind in (_SWITCHES | _CONFIG).items():
             value = getattr(self, name)
             if value is None and name in _CONFIG:
                 continue
@@ -38,12 +42,15 @@ class NcclOptions(Options):
             switch = kind is bool and name in _CONFIG and value in (0, 1)
             if not (switch or type(value) is kind) or (kind is int and not 0 <= value < 2**31):
                 raise MeshError(f"{name} must be {_WANTED[kind]}, got {value!r}.")
+        if self.lazy and self.split:
+            raise MeshError("A split connects eagerly. Leave out either lazy or split.")
         if None not in (self.min_ctas, self.max_ctas) and self.min_ctas > self.max_ctas:  # type: ignore[operator]
             raise MeshError(
                 f"min_ctas must not exceed max_ctas, got {self.min_ctas} and {self.max_ctas}."
             )
 
 
+_SWITCHES: dict[str, type] = dict.fromkeys(("high_priority_stream", "split", "lazy"), bool)
 _WANTED = {bool: "True or False", int: "a whole number, 0 or more", str: "a string"}
 _CONFIG: dict[str, type] = {
     field.name: field.type.__args__[0]  # type: ignore[union-attr]
@@ -57,6 +64,17 @@ def native_class() -> Any:
     import torch.distributed as dist
 
     return getattr(dist, "ProcessGroupNCCL", None)
+
+
+def engine(*, lazy: bool = False) -> Any:
+    """The class to connect. The new engine is torch's own from 2.16, and optional in 2.14."""
+    import torch
+
+    classes = torch._C._distributed_c10d
+    new = getattr(classes, "ProcessGroupNCCL2", None)
+    if new is None or not (native_class() is new or os.environ.get("TORCH_DIST_USE_NCCL2") == "1"):
+        return native_class()
+    return getattr(classes, "ProcessGroupNCCLLazy") if lazy else new  # noqa: B009
 
 
 def to_native(options: NcclOptions) -> Any:
@@ -80,7 +98,8 @@ def from_native(native: Any) -> NcclOptions:
     """Settings that `NcclOptions` has no field for are refused, and never dropped."""
     unset = native_class().Options()
     changed = _changed(native.config, unset.config)
-    carried = {"config", "is_high_priority_stream", "global_ranks_in_group", "group_name"}
+    carried = {"config", "is_high_priority_stream", "lazy_init"}
+    carried |= {"global_ranks_in_group", "group_name", "group_desc"}  # torch writes to these.
     if lost := (changed.keys() - _CONFIG.keys()) | (_changed(native, unset).keys() - carried):
         raise UnsupportedError(
             f"meshcore cannot pass on {', '.join(sorted(lost))} from torch's NCCL options. "
@@ -90,6 +109,7 @@ def from_native(native: Any) -> NcclOptions:
         # torch's object always holds a timeout. Its default is no choice, and yields to the mesh's.
         timeout=None if native._timeout == unset._timeout else native._timeout,
         high_priority_stream=native.is_high_priority_stream,
+        lazy=getattr(native, "lazy_init", False),
         **{name: _CONFIG[name](value) for name, value in changed.items()},
     )
 

@@ -37,6 +37,7 @@ class XcclBackend(meshcore.NativeBackend):
     priority = 50
     options_class = XcclOptions
     stream_ordered = True
+    can_abort = False
 
     def unavailable_reason(self) -> str | None:
         import torch
@@ -76,7 +77,7 @@ class XcclBackend(meshcore.NativeBackend):
         import torch
 
         group.allreduce([torch.zeros(1, device=spec.device)]).wait()
-        torch.accelerator.synchronize(spec.device)
+        torch.accelerator.current_stream(spec.device).synchronize()
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         halves = ("torch.float16", "torch.bfloat16")

@@ -1,19 +1,19 @@
-"""The vendor's contract. Importing this module does not import torch."""
+"""Backends, which connect groups, and what they are told about a group."""
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from meshcore._util.settings import as_timeout
-from meshcore.errors import MeshError
+from meshcore.errors import MeshError, UnsupportedError
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor
 
 #: The version of this contract. It changes only if a plugin written for it could not keep working.
 CONTRACT_VERSION = 1
@@ -83,6 +83,8 @@ class Backend(ABC):
     shares_devices: bool = False
     #: Whether the other ranks live on when one dies. Under mpiexec they do not.
     survives_peer_death: bool = True
+    #: The dtypes that its devices can hold, `torch.uint8` among them. None means all.
+    dtypes: Collection[torch.dtype] | None = None
     #: The environment variables that it reads. `meshcore doctor` prints them.
     variables: tuple[str, ...] = ()
 
@@ -107,9 +109,9 @@ class Backend(ABC):
 
     @abstractmethod
     def connect(self, spec: GroupSpec) -> Any:
-        """Join the other members, and return a `Transport`. Only members call it, all at once.
+        """Join the other members, and return a `Transport` or a `StreamTransport`.
 
-        It runs on a thread of its own, with this rank's device bound.
+        Only members call it, all at once, on a thread of its own with this rank's device bound.
         """
 
     def exit_failing(self, code: int) -> None:  # noqa: B027
@@ -136,16 +138,31 @@ class Backend(ABC):
     def device_ids(self, device_type: str) -> Sequence[str]:
         """An id for each visible accelerator, by index, that is the same in every process."""
         module = _device_module(device_type)
-        return [str(module.get_device_properties(i).uuid) for i in range(module.device_count())]
+        with _or_override(self, "device_ids"):
+            count = module.device_count()
+            return [str(module.get_device_properties(index).uuid) for index in range(count)]
 
     def current_device(self, device_type: str) -> int:
         """The index of this thread's accelerator, found without starting the runtime."""
         module = _device_module(device_type)
-        return int(module.current_device()) if module.is_initialized() else 0
+        with _or_override(self, "current_device"):
+            return int(module.current_device()) if module.is_initialized() else 0
 
     def bind_device(self, device: torch.device) -> None:
         """Make an accelerator current on the calling thread."""
-        _device_module(device.type).set_device(device)
+        with _or_override(self, "bind_device"):
+            _device_module(device.type).set_device(device)
+
+
+@contextlib.contextmanager
+def _or_override(backend: Backend, method: str) -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        raise UnsupportedError(
+            f"The device module of the backend {backend.name!r} lacks what meshcore uses by "
+            f"default ({error}). Override {type(backend).__name__}.{method}."
+        ) from error
 
 
 def _device_module(device_type: str) -> Any:
@@ -163,6 +180,13 @@ class NativeBackend(Backend):
 
     #: Whether operations run on a device's stream, so that `Work.wait()` does not block the host.
     stream_ordered: bool = False
+    #: Whether it ends the process when an operation on its stream times out, as NCCL does.
+    #: If not, meshcore calls `abort` when one of `comm()`'s does.
+    has_watchdog: bool = False
+    #: Whether `abort` ends the operations on its stream. If not, meshcore ends the process.
+    can_abort: bool = True
+    #: Whether it takes torch's PREMUL_SUM, which FSDP2 uses to scale gradients.
+    takes_premul_sum: bool = False
     #: Operations whose `Work.wait(timeout)` may expire and be repeated without harm. Others that
     #: block the host are awaited on a thread, which costs tens of microseconds.
     pollable_operations: frozenset[str] = frozenset()
@@ -200,6 +224,13 @@ class NativeBackend(Backend):
         """
         return False
 
+    def binds_default_group(self, spec: GroupSpec) -> bool:
+        """Whether a stream-ordered group keeps its `bound_device_id` as torch's default group.
+
+        torch then splits every `new_group` from it, which hangs unless all ranks take part.
+        """
+        return self.splits(spec.options)
+
     def skip_split(self, parent: Any, device: torch.device) -> None:
         """Take part in a split of `parent` without getting a group."""
         parent.perform_nocolor_split(device)
@@ -217,92 +248,3 @@ class NativeBackend(Backend):
         event = torch.Event(device)
         event.record(torch.accelerator.current_stream(device))
         return event.query
-
-
-class Transport(ABC):
-    """One member's connection to a group, written in Python. Every method blocks until done.
-
-    Only `send`, `recv` and `close` are required. meshcore derives the collectives that a subclass
-    does not override. Tensors are flat, contiguous and not empty (`all_to_all` may get empty
-    ones); `src` and `dst` are ranks in the group; `timeout` is in seconds. Raise `TimeoutError`
-    when it passes, and an `OSError` or a `RuntimeError` when the connection breaks. meshcore then
-    asks the other ranks who is at fault. A transport that knows can save those seconds: raise
-    `CommError` with the global `ranks` that have died, or `MismatchError` with those that differ.
-
-    Calls can come from several threads, but at any time there is at most one collective, one send
-    to each peer, and one receive from each peer.
-    """
-
-    #: Whether it notices members whose calls differ. Calls on empty tensors, which are otherwise
-    #: skipped, then reach it too: a message as it is, and a collective as a barrier.
-    compares_calls: bool = False
-
-    @abstractmethod
-    def send(self, t: Tensor, dst: int, timeout: float) -> None:
-        """Send a `torch.uint8` tensor. It may block until `dst` receives."""
-
-    @abstractmethod
-    def recv(self, t: Tensor, src: int, timeout: float) -> None:
-        """Fill a `torch.uint8` tensor with the oldest message from `src`."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Release everything. Calls that are blocked on other threads must then raise."""
-
-    def abort(self) -> None:
-        """Like `close`, after a failure: it must not wait for any peer."""
-        self.close()
-
-    def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        """Whether an overridden collective takes this dtype and reduction (None if it moves)."""
-        return True
-
-    def by_address(
-        self, operation: str, dtype: torch.dtype, op: str | None
-    ) -> Callable[[int, int, int, float], None] | None:
-        """A form of an overridden collective on raw memory, which saves some microseconds.
-
-        It is asked for once, and then serves blocking calls on contiguous tensors:
-
-            all_reduce: f(address, 0, nbytes, timeout)
-            broadcast:  f(address, src, nbytes, timeout)
-            all_gather: f(address of out, address of t, nbytes of t, timeout)
-
-        One member may use it where another uses the method, so the two must meet. To leave a
-        call to the method, it raises `NotImplementedError` before any traffic.
-        """
-        return None
-
-    def barrier(self, timeout: float) -> None:
-        raise NotImplementedError
-
-    def broadcast(self, t: Tensor, src: int, timeout: float) -> None:
-        raise NotImplementedError
-
-    def all_reduce(self, t: Tensor, op: str, timeout: float) -> None:
-        """Every member must end with the same bits."""
-        raise NotImplementedError
-
-    def reduce(self, t: Tensor, dst: int, op: str, timeout: float) -> None:
-        """Members other than `dst` pass a copy, which may be overwritten."""
-        raise NotImplementedError
-
-    def all_gather(self, out: Tensor, t: Tensor, timeout: float) -> None:
-        raise NotImplementedError
-
-    def reduce_scatter(self, out: Tensor, t: Tensor, op: str, timeout: float) -> None:
-        raise NotImplementedError
-
-    def all_to_all(
-        self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int], timeout: float
-    ) -> None:
-        """The counts are of elements, one for each member."""
-        raise NotImplementedError
-
-    def gather(self, out: Tensor | None, t: Tensor, dst: int, timeout: float) -> None:
-        """`out` is None on members other than `dst`."""
-        raise NotImplementedError
-
-    def scatter(self, out: Tensor, t: Tensor | None, src: int, timeout: float) -> None:
-        """`t` is None on members other than `src`."""
-        raise NotImplementedError

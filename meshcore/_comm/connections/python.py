@@ -1,0 +1,74 @@
+"""What the connections over the two kinds of transport have in common."""
+
+from abc import abstractmethod
+from functools import cache
+from typing import Any
+
+import torch
+
+from meshcore._comm.connections.base import Connection
+from meshcore._comm.derived.algorithms import Derived, Link
+from meshcore._comm.derived.reductions import ARITHMETIC
+from meshcore.backend import Backend, GroupSpec, StreamTransport, Transport
+
+
+class PythonConnection(Connection):
+    """torch's calls reach it through the communicator."""
+
+    #: Whether it makes the collectives that the transport lacks of sends and receives.
+    derives = True
+
+    def __init__(
+        self, backend: Backend, spec: GroupSpec, transport: Transport | StreamTransport
+    ) -> None:
+        super().__init__(backend, spec)
+        self._transport: Any = transport
+        self._contract = Transport if isinstance(transport, Transport) else StreamTransport
+        self._kind, self._supports = type(transport), transport.supports
+        self._is_native = cache(self.is_native)
+
+    def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        if operation in ("send", "recv"):
+            return dtype is torch.uint8
+        default = getattr(self._contract, operation, None)
+        if default is None or getattr(self._kind, operation) is default:
+            return False
+        return operation == "barrier" or (
+            self.holds(dtype) and self._supports(operation, dtype, op)
+        )
+
+    def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
+        if self.is_native(operation, dtype, op):
+            return True
+        if operation == "sendrecv":
+            return dtype is torch.uint8
+        if not self.derives:
+            return False
+        return dtype is torch.uint8 if op is None else dtype in ARITHMETIC and op != "avg"
+
+    def _run_or_derive(self, link: Link, last: Any, operation: str, *arguments: Any) -> None:
+        """`last` is what the transport's methods take last: a timeout, or a stream."""
+        dtype = next((a.dtype for a in arguments if isinstance(a, torch.Tensor)), torch.uint8)
+        op = next((a for a in arguments if isinstance(a, str)), None)
+        if self._is_native(operation, dtype, op):
+            getattr(self._transport, operation)(*arguments, last)
+        else:
+            derived = Derived(link, self.spec.rank, self.spec.size, self.spec.device)
+            getattr(derived, operation)(*arguments)
+
+    def process_group(self, group: Any) -> Any:
+        from meshcore._torch.python_group import process_group
+
+        cpu = self.cpu_side and self.cpu_side.part
+        return process_group(self.torch_side(group), self.backend.device_types, self.spec, cpu)
+
+    def torch_side(self, group: Any) -> Any:
+        """What torch's side of a transport needs from its `Group`."""
+        from meshcore._torch.python_group import Served
+
+        calls = group.set_timeout, group.shutdown, group.abort
+        return Served(group.communicator, self._works(group), *calls)
+
+    @abstractmethod
+    def _works(self, group: Any) -> Any:
+        """Makes torch's `Work`s of the communicator's."""

@@ -1,0 +1,17 @@
+"""The vendor's contract. Importing this package does not import torch."""
+
+from meshcore.backend._backend import CONTRACT_VERSION, Backend, GroupSpec, NativeBackend, Options
+from meshcore.backend._stream_transport import StreamTransport
+from meshcore.backend._transport import Transport
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "Backend",
+    "GroupSpec",
+    "NativeBackend",
+    "Options",
+    "StreamTransport",
+    "Transport",
+]
+
+Options.__module__ = __name__  # Pickles name it, and the files in this package may change.
