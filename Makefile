@@ -8,16 +8,20 @@ BIN := $(VENV)/bin
 SHM_SOURCES := plugins/shm/setup.py $(wildcard plugins/shm/csrc/*)
 # Many tests wait for a timeout, so it takes four at once to keep two cores busy.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist loadscope --no-loadscope-reorder
+PARTS ?= operations tools groups faults speed
+GPU_INSTALL := $(PYTHON) -m pip install --quiet --upgrade --target .gpu-site \
+	$(if $(wildcard .wheels),--no-index --find-links .wheels)
+GPU_PYTHON := PYTHONPATH=$(CURDIR)/.gpu-site $(PYTHON)
 
-.PHONY: demo test test-services test-bridge test-frameworks test-gpu test-install check-mpi
-.PHONY: lint bench faults faults-sample soak
+.PHONY: demo test test-services test-bridge test-device test-frameworks test-gpu
+.PHONY: gpu-wheels test-install check-mpi lint bench faults faults-sample soak
 
 demo: $(DEMO_VENV)/ready
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(DEMO_VENV)/bin/torchrun --standalone \
 		--nproc-per-node 4 examples/train.py $(if $(TEXT),--text "$$TEXT")
 
 test: $(VENV)/ready
-	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not gpu and not sanitized and not releases and not services"
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not sanitized and not releases and not services"
 
 test-services: $(VENV)/ready
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m services
@@ -28,8 +32,20 @@ test-bridge: $(VENV)/ready
 test-frameworks: $(FRAMEWORKS_VENV)/ready
 	CUDA_VISIBLE_DEVICES= $(FRAMEWORKS_VENV)/bin/pytest tests/frameworks
 
-test-gpu: $(VENV)/ready
-	$(BIN)/pytest -m gpu
+test-device: $(VENV)/ready
+	$(MAKE) -j 2 -C tests/support/acme PYTHON=$(CURDIR)/$(BIN)/python
+	CUDA_VISIBLE_DEVICES= $(PYTEST) tests/device
+
+# It uses the torch that PYTHON has. After `make gpu-wheels` it needs no network.
+test-gpu:
+	$(GPU_INSTALL) -r requirements-gpu.txt
+	$(GPU_INSTALL) --no-deps . plugins/gloo plugins/nccl plugins/xccl
+	failed=0; for part in $(PARTS); do $(GPU_PYTHON) -m pytest tests/gpu -k $$part || failed=1; done; \
+		exit $$failed
+
+gpu-wheels:
+	$(PYTHON) -m pip download --dest .wheels --only-binary :all: -r requirements-gpu.txt \
+		$(if $(FOR_PYTHON),--python-version $(FOR_PYTHON))
 
 test-install: $(VENV)/ready
 	.ci/try-installs $(VENV)

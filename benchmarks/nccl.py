@@ -7,17 +7,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 import meshcore
-from meshcore._util.processes import ForkedRanks, plain_environments
+from meshcore._util.processes import ForkedRanks
 from meshcore._util.wording import name_bytes
 from meshcore.cli.bench.cases import Case
 from meshcore.cli.bench.timing import measure
+from meshcore.testing._runner import rank_environments
 
 SIZES = (2**10, 2**20, 2**24)
-ROUNDS = 41
 
 
 def through_torch(case: Case) -> Callable[[], object]:
@@ -28,8 +27,9 @@ def through_torch(case: Case) -> Callable[[], object]:
     return partial(call, case.out, case.t)
 
 
-def compare() -> None:
-    mesh = meshcore.init_device_mesh("cuda", (-1,))
+def compare(backend: str, rounds: int) -> None:
+    device_type = meshcore.get_backend(backend).device_types[0]
+    mesh = meshcore.init_device_mesh(device_type, (-1,), backend=backend)
     assert mesh.get_group() is dist.group.WORLD
     comm = mesh.comm()
     for operation in ("all_reduce", "all_gather", "reduce_scatter"):
@@ -37,7 +37,7 @@ def compare() -> None:
             case = Case.make(operation, nbytes, comm.rank, comm.size, mesh.device)
             bare = through_torch(case)
             calls = {"torch": bare, "comm": case.through(comm), "torch again": bare}
-            theirs, ours, again = measure(case, calls, comm, ROUNDS)
+            theirs, ours, again = measure(case, calls, comm, rounds)
             assert not ours.wrong
             print(
                 f"{operation:15}{name_bytes(nbytes):>7}: torch {theirs.microseconds:8.1f} us, "
@@ -50,13 +50,15 @@ def compare() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    size = parser.parse_args().ranks
-    environments, nccl = plain_environments(size), meshcore.get_backend("nccl")
-    if size > torch.cuda.device_count():
-        for rank, environment in enumerate(environments):
-            environment.update(nccl.device_sharing_variables(rank) or {})
+    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--backend", default="nccl")
+    options = parser.parse_args()
+    backend = meshcore.get_backend(options.backend)
+    environments = rank_environments(backend, backend.device_types[0], options.ranks)
     with tempfile.TemporaryDirectory() as folder:
-        ranks = ForkedRanks(compare, environments, Path(folder), [])
+        ranks = ForkedRanks(
+            partial(compare, backend.name, options.rounds), environments, Path(folder), []
+        )
         for process in ranks.processes:
             process.join()
         print(ranks.logs[0].read_text(), end="")

@@ -27,24 +27,50 @@ def _examples_importable(monkeypatch):
     ("backend", "check", "message"),
     [
         ("wrongorder", "all_gather", "all_gather of torch.float32 .* from index 0 to 13"),
-        ("droppedtail", "broadcast", r"\(1000003,\).* from index 16384 to 1000002"),
+        ("droppedtail", "broadcast", r"float32 \(20011,\).* from index 16384 to 20010"),
         ("swappedmessages", "message order", "damaged or reordered a message"),
         ("flippedbit", "send", "1 of 7 elements are wrong, from index 6"),
         ("ignoredtimeout", "timeouts", "hung .* must raise TimeoutError"),
         ("swallowedtimeout", "timeouts", "returned as if all were well"),
-        ("onlysums", "all_reduce", r"all_reduce \(avg\) of .* a value is off by"),
+        ("onlysums", "all_reduce", r"all_reduce \(avg\) of .* elements are wrong"),
         ("differentbits", "same bits", "must give all ranks the same bits"),
         ("scribblesoninput", "sendrecv", "changed its input"),
         ("emptybarrier", "barrier", "let rank . pass before rank . came"),
         ("leaks", "close and leaks", "leaked 3 open files"),
         ("crashes", "send", r"a process ended, with the codes \[7"),
+        ("ignoredsendtimeout", "timeouts", "hung .* must raise TimeoutError"),
+        ("ignoredgathertimeout", "timeouts", "hung .* must raise TimeoutError"),
+        ("closedoesnotwake", "close unblocks", "hung .* must raise when close"),
+        ("ignoresdeath", "dead peer", "damaged|returned as if all were well|misplaced"),
+        ("rootisalwaysfirst", "broadcast", "broadcast of .* elements are wrong"),
+        ("wrongwhenverylarge", "send", r"float32 \(8388613,\).* from index 8388608"),
+        ("moveslargehalvesbadly", "all_gather", r"bfloat16 \(1048585,\)"),
+        ("refuseswhatitclaims", "all_gather", "no int16"),
+        ("wrongpart", "reduce_scatter", "on rank 1: reduce_scatter"),
+        ("largeintegerslosearank", "all_reduce", r"int64 \(262153,\)"),
+        ("mediumhalveslosetheirminimum", "all_reduce", r"\(min\) of torch.float16 \(20485,\)"),
+        ("oddranksloseafactor", "all_reduce", r"With 3 rank.*\(prod\)"),
+        ("sumsdoublesasfloats", "all_reduce", r"\(sum\) of torch.float64"),
+        ("losesthelastbit", "all_reduce", r"\(sum\) of torch.float64"),
+        ("numbersbeatnan", "all_reduce", r"\(max\).* should be nan"),
+        ("nanwinsonlyfromthefirst", "all_reduce", r"\(min\).* should be nan"),
+        ("clampsinfinity", "all_reduce", "should be -?inf"),
+        ("comparesbytesunsigned", "all_reduce", r"\(min\) of torch.int8"),
+        ("xorisor", "all_reduce", r"\(bxor\)"),
+        ("breakspremulsum", "PREMUL_SUM", "PREMUL_SUM"),
     ],
 )
 def test_a_faulty_transport_is_caught(monkeypatch, backend, check, message):
-    monkeypatch.setattr(_runner, "_FAULT_HANG", 6)
-    (result,) = check_backend(backend, 2, only=[check], plugins=["support.faulty"])
+    monkeypatch.setattr(_runner, "_FAULT_HANG", 4)
+    ranks = 3 if "odd" in backend else 2
+    (result,) = check_backend(backend, ranks, only=[check], plugins=["support.faulty"])
     assert result.status == "failed"
     assert re.search(message, result.failure, re.DOTALL), result.failure
+
+
+def test_the_transport_that_the_faults_are_planted_in_passes():
+    results = check_backend("sound", 2, only=["all_reduce"], plugins=["support.faulty"])
+    assert [result.failure or result.status for result in results] == ["native"]
 
 
 def test_the_command(tmp_path, capsys):

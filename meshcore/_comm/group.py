@@ -238,17 +238,17 @@ class Group:
     def diagnose(self, call: Call, cause: BaseException, abort: Callable[[], None]) -> None:
         """Make `refusal` say why a call failed, and `abort` as early as the diagnosis allows."""
         self._failed_call, what = call, f"{call[0]} on {self.label}"
-        diagnoser, verdict = self._diagnoser, None
+        diagnoser, verdict, own = self._diagnoser, None, self.ranks[self.connection.spec.rank]
         if not _is_broken(cause):
             message = (
                 f"{what} was cut short by {name_error(cause)}, so the members are out of step."
             )
-            cure, own = "Make a new mesh on all ranks, or end the job.", self.connection.spec.rank
-            self.mark_failed(
-                CommError(f"{message} {cure}", ranks=[self.ranks[own]]), Health.INTERRUPTED
-            )
+            cure = "Make a new mesh on all ranks, or end the job."
+            self.mark_failed(CommError(f"{message} {cure}", ranks=[own]), Health.INTERRUPTED)
         elif isinstance(cause, CommError | MismatchError) and cause.ranks:
-            self.mark_failed(known := type(cause)(f"{what} failed.\n{cause}", ranks=cause.ranks))
+            gave_up = isinstance(cause, TimeoutError) and cause.ranks == (own,)
+            known = type(cause)(f"{what} failed.\n{cause}", ranks=cause.ranks)
+            self.mark_failed(known, Health.INTERRUPTED if gave_up else Health.BROKEN)
             verdict = Verdict.reported_in(known)
         else:
             error = CommError(f"{what} failed ({name_error(cause)}).")
@@ -325,5 +325,6 @@ def _is_broken(cause: BaseException) -> bool:
 
 def _as_one(calls: Sequence[Call]) -> Call | None:
     """A batch of messages as its first send and its first receive."""
-    dst, src = (next((c[end] for c in calls if c[end] is not None), None) for end in (2, 3))
+    dst = next((call[2] for call in calls if call[2] is not None), None)
+    src = next((call[3] for call in calls if call[3] is not None), None)
     return (*calls[0][:2], dst, src) if calls else None

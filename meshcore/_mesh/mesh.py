@@ -276,7 +276,7 @@ class DeviceMesh(View):
         """End a root mesh's groups at once, for all who share them. It does not communicate."""
         if self._dims != self._family.dims:
             raise MeshError("A sub-mesh cannot be aborted. Call abort() on the mesh it came from.")
-        teardown.abort_together(self._family.groups())
+        teardown.abort_groups(self._family.groups())
 
     @outside_graph
     def to_torch(self, *, allow_permuted: bool = False) -> "DeviceMesh":

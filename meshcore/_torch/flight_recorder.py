@@ -49,7 +49,8 @@ def entries(backends: Iterable[str]) -> list[Entry]:
 def _bind_gpu_in_use() -> None:
     """A dump queries events, which would make a context on this thread's GPU: by default, 0."""
     if torch.cuda.is_initialized() and is_own_thread():
-        used = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+        runtime: Any = torch._C
+        used = filter(runtime._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
         if (index := next(used, None)) is not None:
             torch.cuda.set_device(index)
 

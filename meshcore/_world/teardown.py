@@ -57,7 +57,7 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
             orderly = not abort and _ends_in_time(shut_down, seconds)
         finally:
             if not orderly:
-                _abort([*groups, *(bridge.end(abort=True) if bridge else ())])
+                abort_groups([*groups, *(bridge.end(abort=True) if bridge else ())])
                 for group in groups:
                     group.refusal = state.refusal
         if client and diagnoser.responder:
@@ -70,7 +70,7 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
 
 def discard(groups: Sequence[Group]) -> None:
     if groups:
-        _abort([group for group in groups if not group.stopped])
+        abort_groups([group for group in groups if not group.stopped])
         _close(groups)
 
 
@@ -85,7 +85,7 @@ def _ends_in_time(shut_down: Callable[[], None], seconds: float) -> bool:
     return cause is None
 
 
-def _abort(groups: Sequence[Any]) -> None:
+def abort_groups(groups: Sequence[Any]) -> None:
     abort_together([group.abort for group in groups])
 
 
@@ -119,7 +119,7 @@ def _keep_store_up(
             break
         if deadline.elapsed > _WAKE_PEERS_AFTER:
             # Ranks that wait for this one would keep it here until their timeout.
-            _abort(groups)
+            abort_groups(groups)
             groups = []
         if deadline.seconds > _STORE_LINGER:
             deadline.log_waiting(lambda: f"to close the store, for {name_ranks(remaining)}")

@@ -22,7 +22,7 @@ def choice_for_torch(wanted: Choice, device_type: str) -> Choice:
     name = catalog.name_on(wanted.name, device_type)
     if automatic and name not in (None, *(backend.name for backend in natives)):
         with_cpu = catalog.cpu_side(wanted.name, device_type)
-        both = with_cpu and f"cpu:gloo,{device_type}:{automatic[0].name}"
+        both = f"cpu:gloo,{device_type}:{automatic[0].name}" if with_cpu else None
         return Choice(both, Options(timeout=wanted.timeout))
     return wanted
 

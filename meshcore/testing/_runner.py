@@ -100,7 +100,9 @@ def _rank_count(backend: meshcore.Backend, device_type: str, asked: int | None) 
     return asked or min(devices, _MOST_RANKS)
 
 
-def _environments(backend: meshcore.Backend, device_type: str, size: int) -> list[dict[str, str]]:
+def rank_environments(
+    backend: meshcore.Backend, device_type: str, size: int
+) -> list[dict[str, str]]:
     environments = plain_environments(size)
     if backend.device_sharing_variables(0) and size > len(backend.device_ids(device_type)):
         for rank, environment in enumerate(environments):
@@ -118,7 +120,7 @@ def _run_batch(
         if command := backend.launcher_command(size):
             ranks = LaunchedRanks(partial(main, folder), command, folder)
         else:
-            environments = _environments(backend, device_type, size)
+            environments = rank_environments(backend, device_type, size)
             ranks = ForkedRanks(partial(main, folder), environments, folder, PRELOADED)
         try:
             _await_start(ranks, folder, size)

@@ -113,8 +113,9 @@ def check_batched_messages(trial: Trial) -> None:
     """Every rank sends first, and more than a library would buffer."""
     group, rank, size = trial.mesh().get_group(), trial.rank, trial.size
     t, out = trial.values(rank).repeat(2**20), trial.values(-1).repeat(2**20)
-    peers = (dist.isend, t, (rank + 1) % size), (dist.irecv, out, (rank - 1) % size)
-    for work in dist.batch_isend_irecv([dist.P2POp(*message, group) for message in peers]):
+    send = dist.P2POp(dist.isend, t, (rank + 1) % size, group)
+    receive = dist.P2POp(dist.irecv, out, (rank - 1) % size, group)
+    for work in dist.batch_isend_irecv([send, receive]):
         work.wait()
     require_close(out, torch.tensor((rank - 1) % size), "batch_isend_irecv in a ring")
 

@@ -1,5 +1,8 @@
 """Transports with one deliberate fault each, which the conformance kit must catch."""
 
+import contextlib
+import functools
+import itertools
 import os
 import time
 
@@ -7,6 +10,7 @@ import torch
 from acme_sockets import SocketBackend, SocketTransport
 
 import meshcore
+from meshcore_gloo import GlooBackend
 
 
 class Faulty(SocketTransport):
@@ -15,17 +19,18 @@ class Faulty(SocketTransport):
         self.rank, self.size, self.held = spec.rank, spec.size, None
 
     def everyones(self, t, timeout):
-        """For two ranks: both tensors, in rank order."""
-        theirs, peer = torch.empty_like(t), 1 - self.rank
-        for sending in (self.rank == 0, self.rank == 1):
-            move, data = (self.send, t) if sending else (self.recv, theirs)
-            move(data.view(torch.uint8), peer, timeout)
-        return [t.clone(), theirs][:: 1 if self.rank == 0 else -1]
+        """Every member's tensor, in rank order."""
+        parts = [t.clone() if m == self.rank else torch.empty_like(t) for m in range(self.size)]
+        for src, dst in itertools.permutations(range(self.size), 2):
+            if self.rank in (src, dst):
+                move, peer = (self.send, dst) if self.rank == src else (self.recv, src)
+                move(parts[src].view(torch.uint8), peer, timeout)
+        return parts
 
 
 class WrongOrder(Faulty):
     def all_gather(self, out, t, timeout):
-        out.copy_(torch.cat(self.everyones(t, timeout)[::-1]) if self.size > 1 else t)
+        out.copy_(torch.cat(self.everyones(t, timeout)[::-1]))
 
 
 class DroppedTail(Faulty):
@@ -100,6 +105,150 @@ class Crashes(Faulty):
         os._exit(7)
 
 
+class IgnoredSendTimeout(Faulty):
+    def send(self, t, dst, timeout):
+        super().send(t, dst, None)
+
+
+class IgnoredGatherTimeout(Faulty):
+    def all_gather(self, out, t, timeout):
+        out.copy_(torch.cat(self.everyones(t, None)))
+
+
+class CloseDoesNotWake(Faulty):
+    def close(self):
+        pass
+
+
+class IgnoresDeath(Faulty):
+    def recv(self, t, src, timeout):
+        with contextlib.suppress(ConnectionError):
+            super().recv(t, src, timeout)
+
+    def send(self, t, dst, timeout):
+        with contextlib.suppress(ConnectionError):
+            super().send(t, dst, timeout)
+
+
+class RootIsAlwaysFirst(Faulty):
+    def broadcast(self, t, src, timeout):
+        t.copy_(self.everyones(t, timeout)[0])
+
+
+class WrongWhenVeryLarge(Faulty):
+    def recv(self, t, src, timeout):
+        super().recv(t, src, timeout)
+        t[2**25 :] = 0
+
+
+class MovesLargeHalvesBadly(Faulty):
+    def all_gather(self, out, t, timeout):
+        out.copy_(torch.cat(self.everyones(t, timeout)))
+        if t.dtype is torch.bfloat16 and t.nbytes >= 2**21:
+            out[-1] = 0
+
+
+class RefusesWhatItClaims(Faulty):
+    def all_gather(self, out, t, timeout):
+        if t.dtype is torch.int16:
+            raise meshcore.UnsupportedError("no int16")
+        out.copy_(torch.cat(self.everyones(t, timeout)))
+
+
+class Sound(Faulty):
+    """Right as it stands. Each subclass changes one step of its reductions."""
+
+    COMBINE = {  # noqa: RUF012
+        "sum": torch.add,
+        "prod": torch.mul,
+        "min": torch.minimum,
+        "max": torch.maximum,
+        "bxor": torch.bitwise_xor,
+    }
+
+    def supports(self, operation, dtype, op):
+        integers = dtype in (torch.int8, torch.int64)
+        floats = dtype in (torch.float16, torch.float32, torch.float64) and op != "bxor"
+        return (integers or floats) and op in self.COMBINE
+
+    def combine(self, parts, op):
+        return functools.reduce(self.COMBINE[op], parts)
+
+    def all_reduce(self, t, op, timeout):
+        t.copy_(self.combine(self.everyones(t, timeout), op))
+
+    def reduce_scatter(self, out, t, op, timeout):
+        out.copy_(self.combine(self.everyones(t, timeout), op).chunk(self.size)[self.own_part()])
+
+    def own_part(self):
+        return self.rank
+
+
+class WrongPart(Sound):
+    def own_part(self):
+        return 0
+
+
+class LargeIntegersLoseARank(Sound):
+    def combine(self, parts, op):
+        large = parts[0].dtype is torch.int64 and parts[0].nbytes >= 2**21
+        return super().combine(parts[:1] if large else parts, op)
+
+
+class MediumHalvesLoseTheirMinimum(Sound):
+    def combine(self, parts, op):
+        hit = (parts[0].dtype, op) == (torch.float16, "min") and 2**12 < parts[0].nbytes < 2**17
+        return super().combine(parts, "max" if hit else op)
+
+
+class OddRanksLoseAFactor(Sound):
+    def combine(self, parts, op):
+        return super().combine(parts[:2] if op == "prod" and self.size == 3 else parts, op)
+
+
+class SumsDoublesAsFloats(Sound):
+    def combine(self, parts, op):
+        doubles = parts[0].dtype is torch.float64 and len(parts) > 1
+        return super().combine([part.float() for part in parts] if doubles else parts, op)
+
+
+class LosesTheLastBit(Sound):
+    def combine(self, parts, op):
+        total = super().combine(parts, op)
+        hit = total.dtype is torch.float64 and op == "sum" and len(parts) > 1
+        return (total.view(torch.int64) & -2).view(total.dtype) if hit else total
+
+
+class NumbersBeatNan(Sound):
+    COMBINE = Sound.COMBINE | {"max": torch.fmax}
+
+
+class NanWinsOnlyFromTheFirst(Sound):
+    COMBINE = Sound.COMBINE | {"min": lambda a, b: torch.where(b < a, b, a)}
+
+
+class ClampsInfinity(Sound):
+    def combine(self, parts, op):
+        return super().combine(parts, op).nan_to_num(torch.nan)
+
+
+class ComparesBytesUnsigned(Sound):
+    def combine(self, parts, op):
+        if parts[0].dtype is not torch.int8:
+            return super().combine(parts, op)
+        return super().combine([part.view(torch.uint8) for part in parts], op).view(torch.int8)
+
+
+class XorIsOr(Sound):
+    COMBINE = Sound.COMBINE | {"bxor": torch.bitwise_or}
+
+
+class BreaksPremulSum(GlooBackend):
+    """A `RuntimeError` is no declaration: Gloo has no PREMUL_SUM."""
+
+    name, priority, takes_premul_sum = "breakspremulsum", -1, True
+
+
 def _backend(transport):
     members = {"name": transport.__name__.lower(), "connect": lambda self, spec: transport(spec)}
     return type(transport.__name__, (SocketBackend,), members)()
@@ -107,4 +256,5 @@ def _backend(transport):
 
 @meshcore.hookimpl
 def meshcore_backends():
-    return [_backend(transport) for transport in (*Faulty.__subclasses__(), DifferentBits)]
+    transports = *Faulty.__subclasses__(), *Sound.__subclasses__(), DifferentBits
+    return [*map(_backend, transports), BreaksPremulSum()]

@@ -21,6 +21,7 @@ parser.add_argument("--step", type=int, default=3)
 parser.add_argument("--steps", type=int, default=10**6)
 parser.add_argument("--seconds", type=float, default=600, help="of a stall")
 parser.add_argument("--backend", default="gloo")
+parser.add_argument("--device", default="cpu")
 options = parser.parse_args()
 
 
@@ -46,7 +47,7 @@ def next_batch(step):
     if options.fault == "straggler" and dist.get_rank() == options.culprit:
         time.sleep(0.1)
     time.sleep(0.02)
-    return torch.ones(4, 16, device="cuda" if options.backend == "nccl" else "cpu")
+    return torch.ones(4, 16, device=options.device)
 
 
 def layers():
@@ -108,11 +109,12 @@ def trainer():
         ).train()
 
 
-if options.backend == "nccl":
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+if options.device != "cpu":
+    index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+    torch.accelerator.set_device_index(index)
 dist.init_process_group(options.backend)
 try:
     globals()[options.job]()
 finally:
-    if options.backend != "nccl":  # After a fault, NCCL's would wait for its kernels.
+    if options.device == "cpu":  # After a fault, NCCL's would wait for its kernels.
         dist.destroy_process_group()

@@ -13,7 +13,7 @@ from meshcore.backend import Backend, GroupSpec, NativeBackend, StreamTransport,
 def connect(backend: Backend, spec: GroupSpec, for_cpu: NativeBackend | None = None) -> Connection:
     if spec.device.index is not None:
         backend.bind_device(spec.device)  # The current device is per thread.
-    cpu_side = for_cpu and CpuSide.connect(for_cpu, spec)
+    cpu_side = CpuSide.connect(for_cpu, spec) if for_cpu else None
     if isinstance(backend, NativeBackend):
         connection: Connection = connect_native(backend, spec, cpu_side)
     else:

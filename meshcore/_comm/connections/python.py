@@ -59,7 +59,7 @@ class PythonConnection(Connection):
     def process_group(self, group: Any) -> Any:
         from meshcore._torch.python_group import process_group
 
-        cpu = self.cpu_side and self.cpu_side.part
+        cpu = self.cpu_side.part if self.cpu_side else None
         return process_group(self.torch_side(group), self.backend.device_types, self.spec, cpu)
 
     def torch_side(self, group: Any) -> Any:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 import torch_acme
-from _acme import ProcessGroupAcme
 from acme_streams import DTYPES, OPS, AcmeBackend
 
 import meshcore
@@ -29,7 +28,7 @@ class C10dBackend(meshcore.NativeBackend):
         if spec.rank == 0:
             torch_acme.library.acmeGetUniqueId(unique_id := ctypes.create_string_buffer(64))
             spec.store.set("id", unique_id.value)
-        return ProcessGroupAcme(spec.store.get("id"), spec.rank, spec.size)
+        return torch_acme.extension.ProcessGroupAcme(spec.store.get("id"), spec.rank, spec.size)
 
     def splits(self, options):
         return options.split

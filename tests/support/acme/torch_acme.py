@@ -6,14 +6,15 @@ float64. `ACME_DEVICES` is the number of devices, 4 unless it is set.
 
 import contextlib
 import ctypes
+import importlib
 import sys
 import types
 
-import _acme
 import torch
 
+extension = importlib.import_module("_acme")  # It needs torch's classes, and so comes after.
 #: The runtime and the collective library, acmeccl.
-library = ctypes.CDLL(_acme.__file__)
+library = ctypes.CDLL(extension.__file__)
 
 Stream = torch.Stream
 Event = torch.Event

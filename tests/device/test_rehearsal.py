@@ -1,0 +1,47 @@
+"""The tests of `make test-gpu`, on the test device: by the stream route, and by c10d's."""
+
+import torch_acme
+from acme_c10d import C10dOptions
+
+from support.accelerator_suite import Faults, Groups, Kit, Splitting, Watched
+
+
+class OnAcme:
+    backend, device_type = "acmeccl", "acme"
+
+    def devices_with_context(self):
+        return torch_acme.devices_with_context()
+
+    def keep_stream_busy(self):
+        torch_acme.sleep(1)
+
+
+class TestKit(OnAcme, Kit):
+    pass
+
+
+class TestC10dKit(OnAcme, Kit):
+    backend, ranks = "acmec10d", 2
+    unsupported = frozenset(["PREMUL_SUM"])
+    test_tools_on_two_ranks = None
+
+
+class TestGroups(OnAcme, Groups):
+    test_speed_beside_torch = None
+
+
+class TestC10dGroups(OnAcme, Groups, Splitting):
+    backend, split = "acmec10d", C10dOptions(split=True)
+
+    def test_speed_beside_torch(self):
+        super().test_speed_beside_torch(sizes=[2], rounds=1)
+
+
+class TestFaults(OnAcme, Faults, Watched):
+    pass
+
+
+class TestC10dFaults(OnAcme, Faults):
+    """The watchdog needs torch's flight recorder, which this backend does not write to."""
+
+    backend = "acmec10d"

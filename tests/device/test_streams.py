@@ -1,0 +1,278 @@
+"""What is particular to streams: their order, their tensors' lives, and their failures."""
+
+import ctypes
+import gc
+import os
+import re
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import acme_streams
+import pytest
+import torch
+import torch.distributed as dist
+import torch_acme
+from acme_c10d import C10dBackend
+from acme_sockets import SocketBackend, SocketTransport
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import meshcore
+from meshcore import CommTimeoutError, init_device_mesh
+from support.plugins import register
+from support.ranks import on_ranks, outcomes, run
+
+both_routes = pytest.mark.parametrize("route", ["acmeccl", "acmec10d"])
+
+
+def ones(count=1):
+    return torch.ones(count, device="acme")
+
+
+def late(value, count=4):
+    """A tensor that holds 1 until a slow kernel has passed."""
+    t = ones(count)
+    torch_acme.synchronize()
+    torch_acme.sleep(0.1)
+    return t.fill_(value)
+
+
+@on_ranks(1)
+def test_on_the_device_a_missing_wait_gives_wrong_numbers(rank):
+    t, main, side = late(7), torch_acme.current_stream(), torch.Stream()
+    with side:
+        assert t.tolist() == [1] * 4
+        side.wait_stream(main)
+        assert t.tolist() == [7] * 4
+        torch_acme.sleep(0.1)
+        copy = t + 0
+    del t
+    torch.full((4,), -1.0, device="acme")
+    side.synchronize()
+    assert copy.tolist() == [-1] * 4
+
+
+def test_the_example_is_short():
+    assert len(Path(acme_streams.__file__).read_text().splitlines()) < 150
+
+
+@on_ranks(3)
+def test_options_reach_the_transport_and_what_it_denies_is_derived(rank):
+    acme_streams.AcmeTransport.all_reduce = lambda *_: pytest.fail("it was denied")
+    options = acme_streams.AcmeOptions(reduces=False)
+    comm = init_device_mesh("auto", (-1,), backend=options).comm()
+    for count in (3, 100_000):
+        comm.all_reduce(t := late(rank, count))
+        assert set(t.tolist()) == {3}
+
+
+@on_ranks(2)
+def test_tensors_live_until_the_device_is_done_and_no_longer(rank):
+    comm = init_device_mesh("acme", (2,)).comm()
+    if rank:
+        time.sleep(0.5)
+        comm.recv(t := ones(1000), 0)
+        assert set(t.tolist()) == {5}
+    else:
+        comm.send(t := ones(1000) * 5, 1, async_op=True)
+        memory = StorageWeakRef(t.untyped_storage())
+        del t
+        gc.collect()
+        torch.zeros(1000, device="acme")  # It would reuse the memory.
+        assert not memory.expired()
+        time.sleep(1.5)
+        assert memory.expired()
+
+
+@both_routes
+def test_a_staged_tensor_outlives_a_wait_on_another_stream(route):
+    def main(rank):
+        comm = init_device_mesh("acme", (2,), backend=route).comm()
+        m, side = torch.ones(64, 2, device="acme"), torch.Stream()
+        work = comm.all_reduce(m[:, 0], async_op=True)
+        with side:
+            torch_acme.sleep(0.3)
+            work.wait()
+        del work
+        time.sleep(0.1)
+        _ = [torch.full((64,), -1.0, device="acme") for _ in range(4)]
+        side.synchronize()
+        return m.cpu().unique(dim=0).tolist()
+
+    assert run(2, main) == [[[2, 1]]] * 2
+
+
+@on_ranks(2)
+def test_calls_on_different_streams_stay_in_order_and_each_stream_may_wait(rank):
+    comm = init_device_mesh("acme", (2,)).comm()
+    first, second, side = ones(), ones() * 10, torch.Stream()
+    torch_acme.synchronize()
+    torch_acme.sleep(0.2 * rank)
+    work = comm.all_reduce(first, async_op=True)
+    work.wait()
+    with torch.Stream():
+        work.wait()
+        assert first.item() == 2
+    torch_acme.sleep(0.2 * rank)
+    comm.all_reduce(first)
+    with side:
+        comm.all_reduce(second)
+        assert (second.item(), first.item()) == (20, 4)
+
+
+class ByAddress(SocketTransport):
+    def broadcast(self, t, src, timeout):
+        raise NotImplementedError
+
+    def by_address(self, operation, dtype, op):
+        def broadcast(address, src, nbytes, timeout):
+            memory = (ctypes.c_char * nbytes).from_address(address)
+            for link in self.outgoing.values() if src not in self.outgoing else ():
+                link.sendall(memory)
+            if src in self.incoming:
+                self.incoming[src].recv_into(memory)
+
+        return broadcast if operation == "broadcast" else None
+
+
+@on_ranks(2)
+def test_a_blocking_transport_waits_for_queued_kernels_on_every_path(rank):
+    class OnDevice(SocketBackend):
+        device_types, priority = ("acme",), 99
+
+        def connect(self, spec):
+            return ByAddress(spec)
+
+    register(OnDevice())
+    comm = init_device_mesh("acme", (2,)).comm()
+    assert comm.backend == "sockets"
+    comm.broadcast(t := late(5 + rank), 1)
+    assert t.tolist() == [6] * 4
+    for count, async_op in ((4, False), (4, True), (100_000, False)):
+        work = comm.all_reduce(t := late(3, count), async_op=async_op)
+        assert (work and work.wait(), set(t.tolist())) == (None, {6})
+    parts = [ones(4), ones(4)]
+    dist.all_gather(parts, late(rank + 2), async_op=True).get_future().wait()
+    assert [part[0].item() for part in parts] == [2, 3]
+
+
+@both_routes
+def test_a_call_that_never_ends_is_aborted_and_no_group_goes_on_with_its_values(route):
+    def main(rank):
+        mesh = init_device_mesh("acme", (2, 1), backend=route)
+        mesh.set_timeout(2)
+        if rank == 0:
+            mesh.comm(0).all_reduce(t := ones())
+            began = time.monotonic()
+            t.item()
+            assert time.monotonic() - began > 1.5
+            with pytest.raises(CommTimeoutError, match=r"all_reduce on .* after 2 s") as raised:
+                mesh.comm(1).all_reduce(t)
+            assert raised.value.ranks == (1,)
+        else:
+            time.sleep(4)
+        init_device_mesh("acme", (2,), backend=route).comm().all_reduce(t := ones())
+        return t.item()
+
+    found = outcomes(2, main)
+    assert [(outcome.error, outcome.value) for outcome in found] == [(None, 2)] * 2
+    assert re.search(r"rank 1 .* has not made the call.*were aborted", found[0].log, re.DOTALL)
+
+
+def test_a_call_that_is_queued_behind_a_stuck_one_leads_to_the_same_rank():
+    def main(rank):
+        mesh = init_device_mesh("acme", (2, 2), mesh_dim_names=("dp", "tp"))
+        if rank == 3:
+            time.sleep(5)
+            return None
+        if rank == 0:  # Its partner in dp is rank 2, whose device waits for rank 3 in tp.
+            mesh.set_timeout(2)
+        for dim in ("tp", "dp"):
+            mesh.comm(dim).all_reduce(ones())
+        time.sleep(4)
+        try:
+            mesh.comm("dp").all_reduce(ones())
+        except CommTimeoutError as error:
+            return error.ranks
+        finally:
+            mesh.world.close(abort=True)
+
+    assert run(4, main)[0] == (3,)
+
+
+def test_a_device_that_hangs_in_a_kernel_is_at_fault():
+    def main(rank):
+        mesh = init_device_mesh("acme", (2,))
+        mesh.set_timeout(2)
+        torch_acme.sleep(4 * rank)
+        with pytest.raises(CommTimeoutError) as raised:
+            mesh.comm().barrier()
+        torch_acme.synchronize()
+        return raised.value.ranks
+
+    assert run(2, main) == [(1,), (1,)]
+
+
+def test_a_dead_peer_is_found_by_polling_long_before_the_timeout():
+    def main(rank):
+        comm = init_device_mesh("acme", (2,)).comm()
+        if rank:
+            os._exit(0)
+        comm.barrier()
+
+    survivor = outcomes(2, main)[0]
+    assert (type(survivor.error), survivor.error.ranks) == (meshcore.CommError, (1,))
+    assert "acmeCommGetAsyncError" in str(survivor.error)
+
+
+def test_a_backend_that_cannot_abort_has_its_process_ended():
+    class LikeXccl(C10dBackend):
+        name, can_abort = "likexccl", False
+
+        def abort(self, native):
+            pass
+
+    def main(rank):
+        register(LikeXccl())
+        mesh = init_device_mesh("acme", (2,), backend="likexccl")
+        mesh.set_timeout(3)
+        time.sleep(60 * rank)
+        mesh.comm().all_reduce(t := ones())
+        t.item()
+
+    stuck = outcomes(2, main, unawaited=[1], any_code=True)[0]
+    assert stuck.code == 75
+    assert re.search(r"The job will be ended .*\n  rank 1 ", stuck.log)
+
+
+def test_without_a_mesh_a_call_is_aborted_at_torchs_timeout():
+    def main(rank):
+        meshcore.register_with_torch()
+        torch_acme.set_device(rank)
+        dist.init_process_group("acmeccl")
+        brief = dist.new_group(timeout=timedelta(seconds=2))
+        if rank == 0:
+            with pytest.raises(CommTimeoutError):
+                dist.barrier(brief)
+        dist.all_reduce(t := ones())
+        return t.item()
+
+    assert run(2, main) == [2, 2]
+
+
+@pytest.mark.parametrize("accelerator_known", [True, False])
+def test_a_host_with_the_plugin_and_none_of_its_devices_takes_the_cpu(accelerator_known):
+    def main(rank):
+        if not accelerator_known:
+            torch.accelerator.current_accelerator = lambda **_: None
+        mesh = init_device_mesh("auto", (2,))
+        return mesh.device.type, mesh.comm().backend
+
+    assert run(2, main, env=lambda rank: {"ACME_DEVICES": 0}) == [("cpu", "gloo")] * 2
+
+
+@on_ranks(1)
+def test_a_device_module_that_lacks_a_function(rank):
+    del torch_acme.get_device_properties
+    with pytest.raises(meshcore.UnsupportedError, match=r"Override \w+Backend\.device_ids"):
+        init_device_mesh("acme", (1,), backend="acmeccl")

@@ -1,0 +1,244 @@
+"""Tests of a backend on an accelerator. Real hardware and the test device run the same ones.
+
+A name holds the part of `make test-gpu` that its test belongs to.
+"""
+
+import os
+import re
+import signal
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import meshcore
+from meshcore.testing import check_backend
+from meshcore.testing._checks import CHECKS
+from meshcore.testing._operations import OPERATIONS
+from support.expect import assert_all_raise
+from support.programs import ROOT, execute
+from support.ranks import outcomes, run
+from support.watched import KINDS, plain_job
+
+on_2_and_4 = pytest.mark.parametrize("size", [2, 4])
+
+
+def stall():
+    time.sleep(120)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Target:
+    backend: str
+    device_type: str
+
+    def devices_with_context(self):
+        raise NotImplementedError
+
+    def keep_stream_busy(self):
+        """For about a second."""
+        raise NotImplementedError
+
+    def env(self, size):
+        """Ranks share a device if there are too few."""
+        sharing = meshcore.get_backend(self.backend).device_sharing_variables
+        few = size > torch.get_device_module(self.device_type).device_count()
+        # NCCL's watchdog otherwise waits a minute for a dump before it ends the process.
+        quick = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500"}
+        return lambda rank: quick | (sharing(rank) if few else {})
+
+    def mesh(self, *shape, **how):
+        how.setdefault("backend", self.backend)
+        return meshcore.init_device_mesh(self.device_type, shape, **how)
+
+    def assert_conforms(self, size, checks):
+        results = check_backend(self.backend, size, only=checks)
+        assert [result.failure for result in results if result.failure] == []
+        return {result.name for result in results if result.status in ("skipped", "unsupported")}
+
+
+@pytest.mark.timeout(570)
+class Kit(Target):
+    ranks = 4
+    unsupported = frozenset()
+
+    def test_operations(self):
+        assert not self.assert_conforms(self.ranks, OPERATIONS)
+
+    def test_tools_and_behaviour(self):
+        checks = [check.name for check in CHECKS if check.name not in OPERATIONS]
+        assert self.assert_conforms(self.ranks, checks) == self.unsupported
+
+    def test_tools_on_two_ranks(self):
+        assert not self.assert_conforms(2, ["DDP", "FSDP2", "FSDP2 with TP"])
+
+
+class Groups(Target):
+    def test_groups_refuse_two_ranks_on_one_device(self):
+        device = f"{self.device_type}:0"
+        found = outcomes(2, lambda rank: meshcore.init(device=device, backend=self.backend))
+        assert_all_raise(found, meshcore.DeviceError, "device for each rank", (0, 1))
+
+    def test_groups_leave_no_context_on_another_device(self):
+        def main(rank):
+            mesh = self.mesh(-1, timeout=30)
+            t = torch.ones(1, device=self.device_type)
+            mesh.comm().all_reduce(t)
+            assert (t.device, t.item()) == (mesh.device, 2)
+            time.sleep(1.2)  # The call is then old enough for a status to ask the device about it.
+            mesh.world._state.diagnoser.responder.survey([1 - rank])
+            mesh.comm().all_reduce(t)
+            meshcore.shutdown()
+            assert self.devices_with_context() == [t.device.index]
+
+        run(2, main, env=self.env(2))
+
+    def test_groups_are_ordered_on_the_stream_and_do_not_block_the_host(self):
+        def main(rank):
+            comm = self.mesh(-1).comm()
+            with torch.Stream(self.device_type) as stream:
+                m = torch.zeros(1024, 2, device=self.device_type)
+                for _ in range(2):  # The first round loads the kernels, which blocks.
+                    stream.synchronize()
+                    self.keep_stream_busy()
+                    m.fill_(1)
+                    comm.all_reduce(m[:, 0])
+                    m.new_full((1024,), -1.0)  # It would reuse a copy that was freed too early.
+                assert not stream.query()
+                assert m.cpu().unique(dim=0).tolist() == [[comm.size, 1]]
+
+        run(2, main, env=self.env(2))
+
+    def test_groups_that_torch_makes_beside_the_default_one(self):
+        def main(rank):
+            device = meshcore.init(device=self.device_type, backend=self.backend).device
+            assert (dist.group.WORLD.group_name, dist.get_backend()) == ("0", self.backend)
+            made = [(dist.new_group([1, 2], backend="gloo"), "cpu")]
+            made += [(dist.new_group(backend="cpu:gloo"), "cpu")]
+            if rank:
+                made += [(dist.new_group([1, 2], use_local_synchronization=True), device)]
+            sums = []
+            for group, where in made:
+                if group != dist.GroupMember.NON_GROUP_MEMBER:
+                    dist.all_reduce(t := torch.ones(1, device=where), group=group)
+                    sums.append(t.item())
+            dist.barrier()
+            return sums
+
+        assert run(3, main, env=self.env(3)) == [[3], [2, 3, 2], [2, 3, 2]]
+
+    def test_groups_with_gloo_for_the_cpu(self, tmp_path):
+        def main(rank):
+            both = f"cpu:gloo,{self.device_type}:{self.backend}"
+            mesh = self.mesh(2, 2, backend=f" {self.device_type}:{self.backend}, CPU:gloo")
+            assert dist.get_backend() == dist.get_backend(mesh.get_group(1)) == both
+            for where in ("cpu", mesh.device):
+                dist.all_reduce(t := torch.ones(1, device=where), group=mesh.get_group(1))
+                assert t.item() == 2
+            whole = torch.arange(16.0).view(4, 4).to(mesh.device)
+            saved = {"t": distribute_tensor(whole, mesh, [Shard(0), Shard(1)])}
+            dcp.async_save(saved, checkpoint_id=tmp_path).result()
+            loaded = {"t": torch.zeros_like(whole)}
+            dcp.load(loaded, checkpoint_id=tmp_path)
+            assert loaded["t"].tolist() == whole.tolist()
+            assert self.mesh(2, 2).get_group(1) is not mesh.get_group(1)
+
+        run(4, main, env=self.env(4))
+
+    def test_speed_beside_torch(self, sizes=(2, 4), rounds=41):
+        """The ratios are for a person to read: a busy machine must not fail a test."""
+        for size in sizes:
+            flags = f"--backend={self.backend}", f"--ranks={size}", f"--rounds={rounds}"
+            output = execute([sys.executable, ROOT / "benchmarks" / "nccl.py", *flags])
+            print(f"{size} ranks\n{output}", file=sys.__stderr__)
+            assert len(re.findall(r"comm\(\) \d+\.\d+x", output)) == 9
+
+
+class Splitting(Target):
+    split: meshcore.Options
+
+    def count_splits(self, native):
+        """None if the backend does not say."""
+
+    @on_2_and_4
+    def test_groups_are_split(self, size):
+        def main(rank):
+            own = meshcore.init(device=self.device_type, backend=self.backend).device
+            mesh = self.mesh(-1, 2, backend=self.split)
+            assert self.count_splits(dist.group.WORLD._get_backend(own)) in (2, None)
+            pair = meshcore.DeviceMesh(self.device_type, [size - 1, 0], backend=self.split)
+            comms = [mesh.comm(0), mesh.comm(1)]
+            for comm in comms + ([pair.comm()] if rank in (0, size - 1) else []):
+                found = torch.empty(comm.size, device=own)
+                comm.all_gather(found, torch.tensor(float(rank), device=own))
+                assert tuple(found.tolist()) == comm.ranks
+            assert {comm.backend for comm in mesh.world.communicators} == {self.backend}
+            ranks = [None] * 2
+            dist.all_gather_object(ranks, rank, mesh.get_cpu_group(1))
+            assert tuple(ranks) == mesh.comm(1).ranks
+
+        run(size, main, env=self.env(size))
+
+
+class Faults(Target):
+    @on_2_and_4
+    @pytest.mark.parametrize(
+        ("fault", "message"),
+        [(stall, "has not made the call.* in stall"), (kill, "does not answer")],
+    )
+    def test_faults_are_explained_before_the_job_ends(self, size, fault, message):
+        def main(rank):
+            mesh = self.mesh(size)
+            t = torch.ones(1, device=mesh.device)
+            mesh.comm().all_reduce(t)
+            t.item()
+            mesh.set_timeout(6)
+            if rank == size - 1:
+                fault()
+            mesh.comm().all_reduce(t)
+            t.item()
+            mesh.comm().all_reduce(t)
+
+        found = outcomes(size, main, env=self.env(size), unawaited=[size - 1], any_code=True)
+        for outcome in found[:-1]:
+            assert outcome.code != 0
+            assert re.search(rf"rank {size - 1} \(.*\) {message}", outcome.log)
+
+    @on_2_and_4
+    def test_faults_in_a_barrier_leave_room_for_a_new_mesh(self, size):
+        def main(rank):
+            meshcore.init(device=self.device_type, backend=self.backend)
+            mesh = self.mesh(size, timeout=30)
+            mesh.comm().barrier()
+            mesh.set_timeout(3)
+            if rank == 1:
+                time.sleep(6)
+            else:
+                with pytest.raises(meshcore.CommTimeoutError, match="rank 1 "):
+                    mesh.comm().barrier()
+            t = torch.ones(1, device=mesh.device)
+            self.mesh(size, timeout=30).comm().all_reduce(t)
+            dist.all_reduce(t)
+            time.sleep(3)  # A backend's watchdog must not end the process after all.
+            return t.item()
+
+        assert run(size, main, env=self.env(size)) == [size * size] * size
+
+
+class Watched(Target):
+    @pytest.mark.parametrize(
+        ("job", "fault", "size"),
+        [("ddp", "stall", 2), ("hsdp", "stall", 4), ("ddp", "kill", 2), ("hsdp", "kill", 4)],
+    )
+    def test_faults_of_a_plain_job_under_the_watchdog(self, job, fault, size):
+        how = {"backend": self.backend, "device": self.device_type, "culprit": size - 1}
+        with plain_job(job, fault, size, self.env(size), {"warn_after": 10}, **how) as running:
+            print(running.verdict()["message"])
+            assert running.faults() == [(KINDS[fault], [size - 1])]
