@@ -180,8 +180,9 @@ class Agreement:
             absent = client.call(lambda store: self.absent(store, wait), deadline.remaining)
             return f"for {name_ranks(absent)} in {wait.what}"
 
-        while not deadline.wait_for(outcome):
-            departed = client.departed(deadline.remaining).intersection(self.members)
+        while not deadline.wait_for(outcome, client.poll_interval):
+            if departed := client.departed(deadline.remaining):
+                departed = departed.intersection(self.members)
             # Members may have left because all is done.
             if not self._concluded(client, deadline.remaining) and departed:
                 if finishes(outcome, 0.1):

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from meshcore._control import file_limit
 from meshcore._control.assignment import RankAssignment, assign_ranks, double_claim
 from meshcore._control.codec import decode, decode_lines, encode
 from meshcore._control.identity import Process
@@ -30,6 +31,8 @@ _Decision = Decision[Process]
 
 # Once a fault is certain, rank 0 holds the decision this long for ranks that are still arriving.
 _GRACE_FOR_ARRIVALS = 3.0
+# From all waiting ranks together. More would slow the store, and so lengthen the very wait.
+_MOST_POLLS_A_SECOND = 2000
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class JoinRequest:
     placement: str = "rank"
     #: Further facts that must be equal on all ranks, by topic.
     same: dict[str, str] = field(default_factory=dict)
+    #: How many each rank will hold to the store.
+    connections: int = file_limit.CONNECTIONS_PER_RANK
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,12 @@ class Rendezvous:
         self._own = Proposal(Process.current(request.rank), same, request.size)
         self._generation = 0
         self.posted = False
+        client.poll_interval = request.size / _MOST_POLLS_A_SECOND
 
     def lead(self, *, prefer_loopback: bool = False) -> RankAssignment:
         job_id = encode(self._request.job_id)
         self._check_job(self._call(lambda store: store.compare_set("job", "", job_id)))
+        self._require_descriptors()
         self._generation = self._call(self._open_generation)
         self._post(self._request.size)
         full = self._start_waiting("full")
@@ -114,6 +121,12 @@ class Rendezvous:
     def _arrivals(self) -> _Arrivals:
         return decode_lines(self._read("arrivals"), Proposal[int])
 
+    def _require_descriptors(self) -> None:
+        address, size, each = self._client.address, self._request.size, self._request.connections
+        if address and (shortage := file_limit.raise_hosts_limit(address[1], size, each)):
+            file_limit.announce_refusal(self._client, shortage, size)
+            raise shortage
+
     def _open_generation(self, store: Any) -> int:
         number: int = store.add("generations", 1)
         opening = encode(_Opening(self._request.size, self._client.hosted))
@@ -155,7 +168,9 @@ class Rendezvous:
 
     def _await(self, name: str) -> bytes:
         value = self._start_waiting(name)
-        while not self._deadline.wait_for(value):
+        while not self._deadline.wait_for(value, self._client.poll_interval):
+            if name == "open":
+                self._call(lambda store: file_limit.heed_refusal(store, self._request.size))
             if not self._deadline.remaining:
                 if name == "open":
                     raise self._timeout()
@@ -174,19 +189,26 @@ class Rendezvous:
         self._deadline.log_waiting(lambda: f"for {name_ranks(self._missing())} to join {world}")
 
     def _judge_arrivals(self, full: Future[bytes], prefer_loopback: bool) -> _Decision:
-        seen, grace = 0, Deadline(_GRACE_FOR_ARRIVALS)
+        seen, judged, grace = 0, 0, Deadline(_GRACE_FOR_ARRIVALS)
+        fault: MeshcoreError | None = None
         while True:
             if self._deadline.wait_for(full):
                 self._client.result(full)
-                time.sleep(0.05 if seen else 0)
+                time.sleep(0.05 if judged else 0)
             if decided := self._read("decision"):
                 return decode(decided, _Decision)
-            if len(arrivals := self._arrivals()) > seen:
-                seen, grace = len(arrivals), Deadline(_GRACE_FOR_ARRIVALS)
-            processes = [arrival.process for arrival in arrivals]
-            fault: MeshcoreError | None = double_claim(processes) or mismatch(arrivals)
-            complete = len({p.rank for p in processes}) >= max(a.offer for a in arrivals)
-            if complete or not self._deadline.remaining or (fault and not grace.remaining):
+            if (count := self._call(lambda store: store.add(self._key("count"), 0))) > seen:
+                seen, grace = count, Deadline(_GRACE_FOR_ARRIVALS)
+            # The list is long, and can settle nothing while ranks are still coming.
+            expired, quiet = not self._deadline.remaining, not grace.remaining
+            if expired or (seen > judged and (quiet or seen >= self._request.size)):
+                judged, arrivals = seen, self._arrivals()
+                processes = [arrival.process for arrival in arrivals]
+                fault = double_claim(processes) or mismatch(arrivals)
+                complete = len({p.rank for p in processes}) >= max(a.offer for a in arrivals)
+                if complete or expired:
+                    break
+            if fault and quiet:
                 break
             self._log_missing()
         if complete and not fault:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import resource
 import socket
 from datetime import timedelta
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from meshcore._control.file_limit import descriptor_cure
 from meshcore._control.store import StoreClient
 from meshcore._util.fork import disown_in_children
 from meshcore.errors import LaunchError
-
-_CONNECTIONS_PER_RANK = 5
 
 
 class HostedStore(StoreClient):
@@ -42,7 +40,7 @@ class HostedStore(StoreClient):
                         os.dup2(nothing.fileno(), link.fd, inheritable=False)
 
 
-def host_store(address: str | None, port: int, size: int, seconds: float) -> HostedStore | None:
+def host_store(address: str | None, port: int, seconds: float) -> HostedStore | None:
     """Listen on `address`, or with None on all. Returns None if another process has the port."""
 
     def start(**how: Any) -> HostedStore:
@@ -51,7 +49,6 @@ def host_store(address: str | None, port: int, size: int, seconds: float) -> Hos
         timeout = timedelta(seconds=seconds)
         return HostedStore(dist.TCPStore(address or "127.0.0.1", port, timeout=timeout, **shared))
 
-    allow_store_connections(size)
     try:
         both = address is None and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
@@ -66,23 +63,3 @@ def host_store(address: str | None, port: int, size: int, seconds: float) -> Hos
             return start()  # This works only if a store in this process has the port.
         return None
     return start(master_listen_fd=listener.detach())
-
-
-def descriptor_cure(error: BaseException) -> str | None:
-    if os.strerror(errno.EMFILE) not in str(error):  # torch's errors have no errno.
-        return None
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return f"The process may have {limit} files open: raise that with ulimit -n."
-
-
-def is_listening(port: int) -> bool:
-    """Whether it is this process that listens on a port."""
-    links = psutil.Process().net_connections("tcp")
-    return any(link.status == psutil.CONN_LISTEN and link.laddr.port == port for link in links)
-
-
-def allow_store_connections(size: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _CONNECTIONS_PER_RANK * size + 512:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

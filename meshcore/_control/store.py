@@ -2,11 +2,12 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from meshcore._control.codec import decode_lines
+from meshcore._control.shared_socket import SharedSocket, SocketStore
 from meshcore._torch import stores
 from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._util.threads import ThreadPool, finishes
@@ -19,7 +20,9 @@ T = TypeVar("T")
 STORE_PATIENCE = 5.0
 #: The ranks that have closed their world append themselves to this key.
 DEPARTED = "departed"
-# A TCPStore takes time quadratic in the size of one `multi_set`.
+#: All keys lie under this.
+PREFIX = "meshcore"
+# A TCPStore takes time quadratic in the number of keys in one request.
 _KEYS_IN_A_BATCH = 50
 
 
@@ -40,17 +43,27 @@ def set_many(store: Any, values: Mapping[str, str]) -> None:
         store.multi_set(batch, [values[key] for key in batch])
 
 
+def peek_many(store: Any, keys: Sequence[str]) -> list[bytes]:
+    values: list[bytes] = []
+    for start in range(0, len(keys), _KEYS_IN_A_BATCH):
+        batch = keys[start : start + _KEYS_IN_A_BATCH]
+        values += store.multi_get(batch) if store.check(batch) else (peek(store, k) for k in batch)
+    return values
+
+
 class StoreClient:
     """A TCPStore connection serves one call at a time, so waits get a connection of their own.
 
     `host_rank` is the rank whose process holds the server, if that is known. `hosted` says that
     meshcore started the server, which then ends with this world; `outlives_ranks`, that a
-    launcher did.
+    launcher did. `shared` is a connection to `store` that takes the calls and the responder's
+    wait. It comes only with a `store` that is meshcore's own, and which then takes the other waits.
     """
 
     def __init__(
         self,
         store: Any,
+        shared: SharedSocket | None = None,
         *,
         host_rank: int | None = None,
         hosted: bool = False,
@@ -62,13 +75,15 @@ class StoreClient:
         self.address = stores.network_address(store)
         if self.address:
             stop_name_lookups()
-        self.prefix = "meshcore"
+        self.prefix = PREFIX
+        #: The least time between this rank's looks at the store while it waits.
+        self.poll_interval = 0.0
         #: Set once the connection has broken. Silence is no loss: the store may answer again.
         self.loss: CommError | None = None
         #: For whatever waits on the store.
         self.threads = ThreadPool("store")
-        self._store = store
-        self._for_waiting: Any = None
+        self._store, self._shared = store, shared
+        self._for_waiting: Any = store if shared else None
         self._unanswered: tuple[Future[Any], float] | None = None
 
     def __str__(self) -> str:
@@ -77,7 +92,10 @@ class StoreClient:
     def call(self, request: Callable[[Any], T], patience: float = 0) -> T:
         """Run store calls that wait for no key. A silence counts from its first unanswered call."""
         self._require_connection()
-        store, earlier = stores.prefixed(self.prefix, self._store), self._unanswered
+        store, earlier = (
+            self._on_socket() or stores.prefixed(self.prefix, self._store),
+            self._unanswered,
+        )
         since = earlier[1] if earlier and not earlier[0].done() else time.monotonic()
         answer = self.threads.submit(lambda: request(store))
         if not finishes(answer, since + max(patience, STORE_PATIENCE) - time.monotonic()):
@@ -109,14 +127,21 @@ class StoreClient:
         """Leave that connection to a call that is stuck on it."""
         self._for_waiting = None
 
-    def new_connection(self) -> Any:
-        """None if the store cannot make one."""
-        return stores.prefixed(self.prefix, stores.second_connection(self._store))
+    def for_listening(self) -> Any:
+        """The responder's connection, or None if there can be none. Its waits may end early."""
+        return self._on_socket() or stores.prefixed(
+            self.prefix, stores.second_connection(self._store)
+        )
 
     def close(self) -> None:
         self.loss = self.loss or self._gone("this world was closed")
+        if self._shared:
+            self._shared.close()
         self.threads.close()
         self._store = self._for_waiting = self._unanswered = None
+
+    def _on_socket(self) -> SocketStore | None:
+        return SocketStore(self.prefix, self._shared) if self._shared else None
 
     def _require_connection(self) -> None:
         if self.loss is not None:

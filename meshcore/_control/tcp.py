@@ -5,27 +5,39 @@ import ipaddress
 import selectors
 import socket
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from meshcore._control.assignment import RankAssignment
+from meshcore._control.file_limit import (
+    announce_refusal,
+    descriptor_cure,
+    heed_refusal,
+    raise_hosts_limit,
+    raise_own_limit,
+)
 from meshcore._control.rendezvous import (
     GenerationOverError,
     JoinRequest,
     Rendezvous,
     join_store,
 )
-from meshcore._control.server import descriptor_cure, host_store
-from meshcore._control.store import STORE_PATIENCE, StoreClient
+from meshcore._control.server import host_store
+from meshcore._control.shared_socket import SharedSocket, SocketStore
+from meshcore._control.store import PREFIX, STORE_PATIENCE, StoreClient
 from meshcore._launch.launcher import Launch
 from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._util.deadline import Deadline
 from meshcore._util.threads import WAIT_SLICE, ThreadPool
 from meshcore._util.wording import name_error
 from meshcore.errors import CommError, CommTimeoutError, LaunchError
+
+T = TypeVar("T")
 
 _LOOPBACK = "127.0.0.1"
 
@@ -65,29 +77,55 @@ class _Attempt:
             self._address = _LOOPBACK
 
     def join(self) -> tuple[StoreClient, RankAssignment] | None:
-        """None if the store turned out to be an earlier world's, and has made way."""
+        """None if the store turned out to be an earlier world's, or had no room."""
         request, deadline = self._request, self._deadline
         must_host = request.rank == 0 and not self._launch.has_store
         if must_host:
+            raise_own_limit(request.size)
             address = self._address if self._on_host else None
-            if hosted := host_store(address, self._port, request.size, deadline.seconds):
+            if hosted := host_store(address, self._port, deadline.seconds):
                 # Whether a job stays on one host may show only when all its ranks have come.
                 undecided = not (self._on_host or self._ip)
                 return join_store(hosted, request, deadline, prefer_loopback=undecided)
-        with self._reach_rival() if must_host else self._reach() as probe:
-            seconds = STORE_PATIENCE if must_host else deadline.remaining
+        elif request.rank == 0 and (shortage := raise_hosts_limit(self._port, request.size)):
+            with contextlib.closing(StoreClient(None, SharedSocket(self._reach()))) as client:
+                announce_refusal(client, shortage, request.size)
+            raise shortage
+        probe = self._reach_rival() if must_host else self._reach()
+        with contextlib.ExitStack() as on_failure:
+            shared = on_failure.enter_context(contextlib.closing(SharedSocket(probe)))
+            if not (must_host or self._is_admitted(shared)):
+                return None
+            store = self._connect(probe, STORE_PATIENCE if must_host else deadline.remaining)
             if self._launch.has_store:
-                client = StoreClient(self._connect(probe, seconds), outlives_ranks=True)
-                return join_store(client, request, deadline)
-            client = StoreClient(self._connect(probe, seconds), host_rank=0, hosted=True)
-            with contextlib.ExitStack() as on_failure:
-                on_failure.callback(client.close)
-                if must_host:
-                    self._require_meshcore(client)
-                if (assignment := self._follow(client, probe)) is None:
-                    return None
                 on_failure.pop_all()
-                return client, assignment
+                return join_store(
+                    StoreClient(store, shared, outlives_ranks=True), request, deadline
+                )
+            client = StoreClient(store, shared, host_rank=0, hosted=True)
+            del store  # A traceback must not keep the connection open.
+            on_failure.callback(client.close)
+            if must_host:
+                self._require_meshcore(client)
+            if (assignment := self._follow(client, probe)) is None:
+                return None
+            on_failure.pop_all()
+            return client, assignment
+
+    def _is_admitted(self, shared: SharedSocket) -> bool:
+        """Asked on the first connection: a host that is short of descriptors may take no second."""
+        store, size, deadline = SocketStore(PREFIX, shared), self._request.size, self._deadline
+        error = self._ask(lambda: heed_refusal(store, size), deadline.remaining).exception()
+        if not isinstance(error, OSError):
+            if error:
+                raise error
+            return True
+        obstacle = "it drops connections, as it does when it is out of open files: see ulimit -n"
+        self._log_waiting(obstacle)
+        deadline.back_off()
+        if not deadline.remaining:
+            raise self._unreachable(obstacle)
+        return False
 
     def _follow(self, client: StoreClient, probe: socket.socket) -> RankAssignment | None:
         rendezvous, assignment = Rendezvous(client, self._request, self._deadline), None
@@ -149,11 +187,14 @@ class _Attempt:
                 obstacle = "the name does not resolve" if unknown else name_error(error)
             self._log_waiting(obstacle)
             deadline.back_off()
+        raise self._unreachable(obstacle)
+
+    def _unreachable(self, obstacle: str) -> CommTimeoutError:
         holder = "torchrun's agent" if self._launch.has_store else "rank 0"
-        raise CommTimeoutError(
+        return CommTimeoutError(
             f"rank {self._request.rank} could not reach the store of {holder} at {self._address}:"
-            f"{self._port} within {deadline.seconds:g} s ({obstacle}).\nCheck that rank 0 is "
-            "running, that MASTER_ADDR is its host, and that no firewall blocks MASTER_PORT.",
+            f"{self._port} within {self._deadline.seconds:g} s ({obstacle}).\nCheck that rank 0 "
+            "is running, that MASTER_ADDR is its host, and that no firewall blocks MASTER_PORT.",
             ranks=[0],
         )
 
@@ -167,15 +208,20 @@ class _Attempt:
         """Connect a TCPStore to the address that `probe` reached, which needs no second lookup."""
         address, port = probe.getpeername()[:2]
         timeout = timedelta(seconds=self._deadline.seconds)
-        store = self._threads.submit(lambda: dist.TCPStore(address, port, timeout=timeout))
-        patience = Deadline(max(seconds, STORE_PATIENCE))
-        while patience.remaining and not patience.wait_for(store):
-            self._log_waiting("something listens there, but does not answer")
-        if store.done():
-            if (error := store.exception()) is None:
-                return store.result()
-            self._refuse_without_descriptors(error)
+        store = self._ask(lambda: dist.TCPStore(address, port, timeout=timeout), seconds)
+        if (error := store.exception()) is None:
+            return store.result()
+        self._refuse_without_descriptors(error)
         raise self._port_taken()
+
+    def _ask(self, question: Callable[[], T], seconds: float) -> Future[T]:
+        """Returns once whatever has the port has answered, well or badly."""
+        answer, patience = self._threads.submit(question), Deadline(max(seconds, STORE_PATIENCE))
+        while patience.remaining and not patience.wait_for(answer):
+            self._log_waiting("something listens there, but does not answer")
+        if not answer.done():
+            raise self._port_taken()
+        return answer
 
     def _require_meshcore(self, client: StoreClient) -> None:
         """Rank 0 goes on as a follower only to hear why a meshcore world has its port."""

@@ -12,7 +12,7 @@ from typing import Any
 from meshcore._control.codec import decode, encode
 from meshcore._control.identity import Process
 from meshcore._control.proposals import ErrorRecord
-from meshcore._control.store import DEPARTED, STORE_PATIENCE, StoreClient, peek, set_many
+from meshcore._control.store import DEPARTED, STORE_PATIENCE, StoreClient, peek, peek_many, set_many
 from meshcore._diagnosis.status import Status
 from meshcore._diagnosis.verdict import Verdict
 from meshcore._util.deadline import REAL_CLOCK, Clock, Deadline
@@ -53,7 +53,7 @@ class Responder:
 
     def _listen(self) -> None:
         client, rank = self._client, self._process.rank
-        store, key = client.new_connection(), f"ask/{rank}"
+        store, key, answered = client.for_listening(), f"ask/{rank}", 0
         if store is None:
             return
         store.compare_set(f"status/{rank}", "", encode(Status(self._process)))
@@ -68,7 +68,9 @@ class Responder:
             if self._stopping:
                 return
             store.delete_key(key)
-            closing = peek(store, "closing")
+            if (survey := store.add("surveys", 0)) == answered:
+                continue  # The wait gave way to a call of this rank's.
+            answered, closing = survey, peek(store, "closing")
             self.publish(store)
             if closing:
                 client.loss = decode(closing, ErrorRecord).rebuild()  # type: ignore[assignment]
@@ -81,10 +83,7 @@ class Responder:
             return number
 
         def fetch(store: Any) -> list[bytes]:
-            keys = [f"status/{rank}" for rank in silent]
-            return list(
-                store.multi_get(keys) if store.check(keys) else (peek(store, k) for k in keys)
-            )
+            return peek_many(store, [f"status/{rank}" for rank in silent])
 
         silent, found = sorted(ranks), dict[int, Status]()
         number = self._client.call(ask)

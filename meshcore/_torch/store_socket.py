@@ -6,7 +6,7 @@ logs a C++ stack when the server closes, as rank 0's does at the end of every jo
 
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 from meshcore._util.sockets import readable
@@ -31,21 +31,25 @@ class _Query(IntEnum):
 
 
 class StoreSocket:
-    """A call that raises `OSError`, as after `timeout` seconds of silence, leaves it unusable."""
+    """A call that raises `OSError`, as at the socket's timeout, leaves it unusable."""
 
-    def __init__(self, address: tuple[str, int], prefix: str, timeout: float) -> None:
-        self._prefix = f"/{prefix}/"
+    def __init__(self, connected: socket.socket, prefix: str = "") -> None:
+        self._prefix = f"/{prefix}/" if prefix else "/"
         self._waiting = False
-        self._socket = socket.create_connection(address, timeout)
+        self._socket = connected
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket.sendall(struct.pack("=BI", _Query.VALIDATE, _MAGIC))
+        # It goes with the first request, so that making this cannot fail.
+        self._greeting = struct.pack("=BI", _Query.VALIDATE, _MAGIC)
 
     def close(self) -> None:
         self._socket.close()
 
     def set_many(self, keys: Sequence[str], value: bytes) -> None:
+        self.set_each((key, value) for key in keys)
+
+    def set_each(self, items: Iterable[tuple[str, bytes]]) -> None:
         """The server acknowledges no write, but serves one client's calls in order."""
-        self._send(b"".join(self._request(_Query.SET, key, value) for key in keys))
+        self._send(b"".join(self._request(_Query.SET, key, value) for key, value in items))
 
     def append(self, key: str, value: bytes) -> None:
         self._send(self._request(_Query.APPEND, key, value))
@@ -62,6 +66,15 @@ class StoreSocket:
         self._send(self._request(_Query.DELETE_KEY, key))
         self._integer()
 
+    def check(self, keys: Sequence[str]) -> bool:
+        self._send(self._about(_Query.CHECK, keys))
+        return self._read(1) == _READY
+
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        """Of keys that exist."""
+        self._send(self._about(_Query.MULTI_GET, keys))
+        return [self._read(self._integer()) for _ in keys]
+
     def get_many(self, keys: Sequence[str]) -> list[bytes]:
         """Empty for keys that do not exist. None of them may ever be deleted."""
         found: dict[str, bytes] = {}
@@ -70,19 +83,25 @@ class StoreSocket:
             self._send(b"".join(self._about(_Query.CHECK, [key]) for key in batch))
             answers = zip(batch, self._read(len(batch)), strict=True)
             if present := [key for key, answer in answers if answer == _READY[0]]:
-                self._send(self._about(_Query.MULTI_GET, present))
-                found |= {key: self._read(self._integer()) for key in present}
+                found.update(zip(present, self.multi_get(present), strict=True))
         return [found.get(key, b"") for key in keys]
 
     def wait(self, key: str, seconds: float, interrupt: socket.socket | None) -> bool:
         """Whether the key exists. Calls in a row send one request, and must name one key."""
         if not self._waiting:
-            self._send(self._about(_Query.WAIT, [key]))
+            self.begin_wait(key)
             self._waiting = True
         if self._socket in readable([self._socket, interrupt], seconds):
-            self._read(1)
+            self.end_wait()
             self._waiting = False
         return not self._waiting
+
+    def begin_wait(self, key: str) -> None:
+        """Until `end_wait` has returned, only writes may follow."""
+        self._send(self._about(_Query.WAIT, [key]))
+
+    def end_wait(self) -> None:
+        self._read(1)
 
     def _send(self, request: bytes) -> None:
         if self._waiting:
@@ -90,7 +109,8 @@ class StoreSocket:
             while self._read(1) != _WAIT_CANCELLED:
                 pass
             self._waiting = False
-        self._socket.sendall(request, socket.MSG_NOSIGNAL)
+        greeting, self._greeting = self._greeting, b""
+        self._socket.sendall(greeting + request, socket.MSG_NOSIGNAL)
 
     def _request(self, query: _Query, key: str, *values: bytes) -> bytes:
         return bytes([query]) + _sized((self._prefix + key).encode(), *values)

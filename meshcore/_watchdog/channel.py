@@ -42,7 +42,7 @@ class Store(Protocol):
 
 
 def connect(address: tuple[str, int]) -> Store:
-    return StoreSocket(address, PREFIX, STORE_TIMEOUT)
+    return StoreSocket(socket.create_connection(address, STORE_TIMEOUT), PREFIX)
 
 
 class Channel:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
+from meshcore._control.file_limit import is_listening, raise_hosts_limit
 from meshcore._control.identity import Process
-from meshcore._control.server import allow_store_connections, is_listening
 from meshcore._diagnosis.status import Status
 from meshcore._diagnosis.stragglers import Arrivals
 from meshcore._diagnosis.verdict import Kind
@@ -99,6 +99,8 @@ class Member:
         if self.store_failed is not None:
             raise ConnectionAbortedError if self.store_closed else TimeoutError
         if self._channel is None:
+            if self.rank == 0 and self.job.port:
+                raise_hosts_limit(self.job.port, self.job.size)
             self._channel = Channel(self.job.connect())
         if self._first_survey is None:
             self._join(self._channel)
@@ -199,9 +201,7 @@ class Member:
         channel.put(f"token/{self.rank}", self.token)
         channel.put(f"status/{self.rank}", Status(self.observer.process))
         if self.rank == 0:
-            if hosts := bool(self.job.port and is_listening(self.job.port)):
-                allow_store_connections(self.job.size)
-            channel.put("hosted", hosts)
+            channel.put("hosted", bool(self.job.port and is_listening(self.job.port)))
             channel.put("size", self.job.size)
             channel.wake([self.job.size - 1])
         if self._first_survey or self.rank == self.job.size - 1:

@@ -105,7 +105,8 @@ def _adopted(placement: str, place: _Place) -> Origin:
             "already. Leave out dist.init_process_group, which meshcore.init replaces."
         )
     group = tables.default_group()
-    request = JoinRequest(group.rank(), group.size(), job_id_from_user())
+    # torch's connection to the store comes on top of meshcore's three.
+    request = JoinRequest(group.rank(), group.size(), job_id_from_user(), connections=4)
     if place not in (None, (request.rank, request.size)):
         raise MeshError(
             f"torch's default group exists already, in which this is rank {request.rank} of "
