@@ -18,8 +18,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from meshcore._control.file_limit import raise_own_limit
 from meshcore._control.identity import Process, RankSet
-from meshcore._control.server import allow_store_connections
 from meshcore._diagnosis.status import GroupStatus, Status
 from meshcore._diagnosis.stragglers import Series
 from meshcore._watchdog.channel import Channel, connect
@@ -89,7 +89,7 @@ def be_ranks(ranks: range, size: int, port: int, hang_began: float, report: Path
 
 
 def measure(size: int, report: Path) -> None:
-    allow_store_connections(size)
+    raise_own_limit(size)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
