@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
-from meshcore._control.codec import convert, decode, decode_lines, encode
+from meshcore._control.codec import convert, decode, encode
 from meshcore._control.identity import Process, digest, name_with_hosts
-from meshcore._control.proposals import Decision, Proposal, mismatch
+from meshcore._control.proposals import Decision, Proposal, decode_proposals, mismatch
 from meshcore._control.store import StoreClient, peek, read
 from meshcore._util.deadline import Deadline
 from meshcore._util.signals import reraise_from_signal_handler
@@ -55,10 +55,7 @@ def run_round(
     if store.add(f"{key}/count", 1) < len(wait.members):
         store.wait([f"{key}/decision"], timedelta(seconds=seconds + _STORE_MARGIN))
         return read(store, f"{key}/decision")
-    proposals = [
-        Proposal(found.process, found.same, convert(found.offer, type(own.offer)))
-        for found in decode_lines(read(store, f"{key}/proposals"), Proposal[Any])
-    ]
+    proposals = decode_proposals(read(store, f"{key}/proposals"), type(own.offer))
     proposals.sort(key=lambda proposal: proposal.process.rank)
     try:
         if error := mismatch(proposals, f", in {wait.what}"):
@@ -150,7 +147,7 @@ class Agreement:
 
     def absent(self, store: Any, wait: Wait) -> list[int]:
         """Who has not come to the round."""
-        posted = decode_lines(peek(store, f"{wait.round}/proposals"), Proposal[Any])
+        posted = decode_proposals(peek(store, f"{wait.round}/proposals"), object)
         return sorted(set(wait.members) - {proposal.process.rank for proposal in posted})
 
     def abandon(self, cause: BaseException) -> None:

@@ -1,10 +1,14 @@
 """What each rank brings to a round of agreement, and the decision that all take from it."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import msgspec
+
 from meshcore import errors
+from meshcore._control.codec import decode, decode_lines
 from meshcore._control.identity import Process, name_hosts, name_with_hosts
 
 T = TypeVar("T")
@@ -26,6 +30,23 @@ class Proposal(Generic[T]):
     #: What must be equal on all ranks, by topic.
     same: dict[str, str]
     offer: T
+
+
+class _Unread(msgspec.Struct, gc=False):
+    process: Process
+    same: msgspec.Raw
+    offer: msgspec.Raw
+
+
+def decode_proposals(raw: bytes, offer: type[T]) -> list[Proposal[T]]:
+    """Those that ranks have appended to a key. Most say the same, which is then decoded once."""
+    try:
+        lines = msgspec.json.Decoder(_Unread).decode_lines(raw)
+    except msgspec.DecodeError:  # It refuses text that was not UTF-8.
+        return decode_lines(raw, Proposal[offer])  # type: ignore[valid-type]
+    same = functools.cache(lambda text: decode(text, dict[str, str]))
+    offered = functools.cache(lambda text: decode(text, offer))
+    return [Proposal(p.process, same(bytes(p.same)), offered(bytes(p.offer))) for p in lines]
 
 
 @dataclass(frozen=True)

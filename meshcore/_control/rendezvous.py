@@ -17,7 +17,7 @@ from meshcore._control import file_limit
 from meshcore._control.assignment import RankAssignment, assign_ranks, double_claim
 from meshcore._control.codec import decode, decode_lines, encode
 from meshcore._control.identity import Process
-from meshcore._control.proposals import Decision, Proposal, mismatch
+from meshcore._control.proposals import Decision, Proposal, decode_proposals, mismatch
 from meshcore._control.store import DEPARTED, STORE_PATIENCE, StoreClient, peek, read, set_many
 from meshcore._util.deadline import Deadline
 from meshcore._util.wording import name_error, name_ranks
@@ -119,7 +119,7 @@ class Rendezvous:
         return self._call(lambda store: peek(store, self._key(name)))
 
     def _arrivals(self) -> _Arrivals:
-        return decode_lines(self._read("arrivals"), Proposal[int])
+        return decode_proposals(self._read("arrivals"), int)
 
     def _require_descriptors(self) -> None:
         address, size, each = self._client.address, self._request.size, self._request.connections
