@@ -213,7 +213,7 @@ def measure(size: int) -> Cost:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 16384, 131072])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     stop_name_lookups()
     measure(64)  # Starts the fork server.

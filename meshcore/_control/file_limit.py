@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import resource
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -60,11 +61,13 @@ def raise_hosts_limit(port: int, size: int, each: int = CONNECTIONS_PER_RANK) ->
     return None
 
 
-def announce_refusal(client: StoreClient, error: LaunchError, size: int) -> None:
+def announce_refusal(
+    client: StoreClient, error: LaunchError, size: int, wake: Callable[[Any], object]
+) -> None:
     """The store may end with rank 0, which therefore stays while others come to read this."""
     key, readers, grace = _key(size), 0, Deadline(_GRACE_FOR_READERS)
     with contextlib.suppress(CommError):
-        client.call(lambda store: store.set(key, encode(str(error))))
+        client.call(lambda store: store.set(key, encode(str(error))) or wake(store))
         while readers < size - 1 and grace.remaining:
             grace.back_off()
             if (count := client.call(lambda store: store.add(f"{key}/readers", 0))) > readers:

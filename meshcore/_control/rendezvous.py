@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from meshcore._control import file_limit
 from meshcore._control.assignment import RankAssignment, assign_ranks, double_claim
@@ -71,7 +71,9 @@ class Rendezvous:
     def lead(self, *, prefer_loopback: bool = False) -> RankAssignment:
         job_id = encode(self._request.job_id)
         self._check_job(self._call(lambda store: store.compare_set("job", "", job_id)))
-        self._require_descriptors()
+        address, size, each = self._client.address, self._request.size, self._request.connections
+        if address and (shortage := file_limit.raise_hosts_limit(address[1], size, each)):
+            self.refuse(shortage)
         self._generation = self._call(self._open_generation)
         self._post(self._request.size)
         full = self._start_waiting("full")
@@ -92,6 +94,7 @@ class Rendezvous:
         self._generation = max(self._call(lambda store: store.add("generations", 0)), 1)
         while True:
             opening = decode(self._await("open"), _Opening)
+            self._call(lambda store: file_limit.heed_refusal(store, self._request.size))
             self._check_job(self._call(lambda store: read(store, "job")))
             if not self._read("decision"):
                 place = self._post(opening.size)
@@ -105,6 +108,11 @@ class Rendezvous:
             if opening.hosted:
                 raise self._explain_lateness()
             self._generation += 1
+
+    def refuse(self, error: LaunchError) -> NoReturn:
+        """In place of `lead`. The generation is opened only to wake those who wait for it."""
+        file_limit.announce_refusal(self._client, error, self._request.size, self._open_generation)
+        raise error
 
     def has_successor(self) -> bool:
         return bool(self._call(lambda store: store.add("generations", 0)) > self._generation)
@@ -120,12 +128,6 @@ class Rendezvous:
 
     def _arrivals(self) -> _Arrivals:
         return decode_proposals(self._read("arrivals"), int)
-
-    def _require_descriptors(self) -> None:
-        address, size, each = self._client.address, self._request.size, self._request.connections
-        if address and (shortage := file_limit.raise_hosts_limit(address[1], size, each)):
-            file_limit.announce_refusal(self._client, shortage, size)
-            raise shortage
 
     def _open_generation(self, store: Any) -> int:
         number: int = store.add("generations", 1)
@@ -169,8 +171,6 @@ class Rendezvous:
     def _await(self, name: str) -> bytes:
         value = self._start_waiting(name)
         while not self._deadline.wait_for(value, self._client.poll_interval):
-            if name == "open":
-                self._call(lambda store: file_limit.heed_refusal(store, self._request.size))
             if not self._deadline.remaining:
                 if name == "open":
                     raise self._timeout()

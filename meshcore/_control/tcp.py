@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from meshcore._control.assignment import RankAssignment
 from meshcore._control.file_limit import (
-    announce_refusal,
     descriptor_cure,
     heed_refusal,
     raise_hosts_limit,
@@ -89,8 +88,7 @@ class _Attempt:
                 return join_store(hosted, request, deadline, prefer_loopback=undecided)
         elif request.rank == 0 and (shortage := raise_hosts_limit(self._port, request.size)):
             with contextlib.closing(StoreClient(None, SharedSocket(self._reach()))) as client:
-                announce_refusal(client, shortage, request.size)
-            raise shortage
+                Rendezvous(client, request, deadline).refuse(shortage)
         probe = self._reach_rival() if must_host else self._reach()
         with contextlib.ExitStack() as on_failure:
             shared = on_failure.enter_context(contextlib.closing(SharedSocket(probe)))
