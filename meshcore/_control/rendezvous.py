@@ -11,12 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+from meshcore._control import file_limit
 from meshcore._control.assignment import RankAssignment, assign_ranks, double_claim
 from meshcore._control.codec import decode, decode_lines, encode
 from meshcore._control.identity import Process
-from meshcore._control.proposals import Decision, Proposal, mismatch
+from meshcore._control.proposals import Decision, Proposal, decode_proposals, mismatch
 from meshcore._control.store import DEPARTED, STORE_PATIENCE, StoreClient, peek, read, set_many
 from meshcore._util.deadline import Deadline
 from meshcore._util.wording import name_error, name_ranks
@@ -30,6 +31,8 @@ _Decision = Decision[Process]
 
 # Once a fault is certain, rank 0 holds the decision this long for ranks that are still arriving.
 _GRACE_FOR_ARRIVALS = 3.0
+# From all waiting ranks together. More would slow the store, and so lengthen the very wait.
+_MOST_POLLS_A_SECOND = 2000
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class JoinRequest:
     placement: str = "rank"
     #: Further facts that must be equal on all ranks, by topic.
     same: dict[str, str] = field(default_factory=dict)
+    #: How many each rank will hold to the store.
+    connections: int = file_limit.CONNECTIONS_PER_RANK
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,14 @@ class Rendezvous:
         self._own = Proposal(Process.current(request.rank), same, request.size)
         self._generation = 0
         self.posted = False
+        client.poll_interval = request.size / _MOST_POLLS_A_SECOND
 
     def lead(self, *, prefer_loopback: bool = False) -> RankAssignment:
         job_id = encode(self._request.job_id)
         self._check_job(self._call(lambda store: store.compare_set("job", "", job_id)))
+        address, size, each = self._client.address, self._request.size, self._request.connections
+        if address and (shortage := file_limit.raise_hosts_limit(address[1], size, each)):
+            self.refuse(shortage)
         self._generation = self._call(self._open_generation)
         self._post(self._request.size)
         full = self._start_waiting("full")
@@ -85,6 +94,7 @@ class Rendezvous:
         self._generation = max(self._call(lambda store: store.add("generations", 0)), 1)
         while True:
             opening = decode(self._await("open"), _Opening)
+            self._call(lambda store: file_limit.heed_refusal(store, self._request.size))
             self._check_job(self._call(lambda store: read(store, "job")))
             if not self._read("decision"):
                 place = self._post(opening.size)
@@ -99,6 +109,11 @@ class Rendezvous:
                 raise self._explain_lateness()
             self._generation += 1
 
+    def refuse(self, error: LaunchError) -> NoReturn:
+        """In place of `lead`. The generation is opened only to wake those who wait for it."""
+        file_limit.announce_refusal(self._client, error, self._request.size, self._open_generation)
+        raise error
+
     def has_successor(self) -> bool:
         return bool(self._call(lambda store: store.add("generations", 0)) > self._generation)
 
@@ -112,7 +127,7 @@ class Rendezvous:
         return self._call(lambda store: peek(store, self._key(name)))
 
     def _arrivals(self) -> _Arrivals:
-        return decode_lines(self._read("arrivals"), Proposal[int])
+        return decode_proposals(self._read("arrivals"), int)
 
     def _open_generation(self, store: Any) -> int:
         number: int = store.add("generations", 1)
@@ -155,7 +170,7 @@ class Rendezvous:
 
     def _await(self, name: str) -> bytes:
         value = self._start_waiting(name)
-        while not self._deadline.wait_for(value):
+        while not self._deadline.wait_for(value, self._client.poll_interval):
             if not self._deadline.remaining:
                 if name == "open":
                     raise self._timeout()
@@ -174,19 +189,26 @@ class Rendezvous:
         self._deadline.log_waiting(lambda: f"for {name_ranks(self._missing())} to join {world}")
 
     def _judge_arrivals(self, full: Future[bytes], prefer_loopback: bool) -> _Decision:
-        seen, grace = 0, Deadline(_GRACE_FOR_ARRIVALS)
+        seen, judged, grace = 0, 0, Deadline(_GRACE_FOR_ARRIVALS)
+        fault: MeshcoreError | None = None
         while True:
             if self._deadline.wait_for(full):
                 self._client.result(full)
-                time.sleep(0.05 if seen else 0)
+                time.sleep(0.05 if judged else 0)
             if decided := self._read("decision"):
                 return decode(decided, _Decision)
-            if len(arrivals := self._arrivals()) > seen:
-                seen, grace = len(arrivals), Deadline(_GRACE_FOR_ARRIVALS)
-            processes = [arrival.process for arrival in arrivals]
-            fault: MeshcoreError | None = double_claim(processes) or mismatch(arrivals)
-            complete = len({p.rank for p in processes}) >= max(a.offer for a in arrivals)
-            if complete or not self._deadline.remaining or (fault and not grace.remaining):
+            if (count := self._call(lambda store: store.add(self._key("count"), 0))) > seen:
+                seen, grace = count, Deadline(_GRACE_FOR_ARRIVALS)
+            # The list is long, and can settle nothing while ranks are still coming.
+            expired, quiet = not self._deadline.remaining, not grace.remaining
+            if expired or (seen > judged and (quiet or seen >= self._request.size)):
+                judged, arrivals = seen, self._arrivals()
+                processes = [arrival.process for arrival in arrivals]
+                fault = double_claim(processes) or mismatch(arrivals)
+                complete = len({p.rank for p in processes}) >= max(a.offer for a in arrivals)
+                if complete or expired:
+                    break
+            if fault and quiet:
                 break
             self._log_missing()
         if complete and not fault:
