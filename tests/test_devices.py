@@ -3,10 +3,12 @@
 import re
 import time
 from datetime import timedelta
+from typing import ClassVar
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshcore
 from meshcore import BackendUnavailableError, DeviceError, DeviceMesh, init_device_mesh
@@ -206,7 +208,7 @@ def test_a_stuck_stream_is_explained_before_its_timeout():
         class Streamed(OtherGloo):
             """Like NCCL's, its calls return before the peers have come."""
 
-            stream_ordered = True
+            stream_ordered = has_watchdog = True
 
             def mark_stream(self, work, device):
                 return work.is_completed
@@ -242,3 +244,61 @@ def _stop_waits_from_blocking(comm):
     connection = comm._group.connection
     issue = connection._issuer("all_reduce", "sum")
     connection._issuer = lambda *_: lambda *arguments: OnStream(issue(*arguments))
+
+
+class _Recording(meshcore.Transport):
+    """For one rank."""
+
+    seen: ClassVar = set()
+    send = recv = close = lambda *_: None
+
+    def supports(self, operation, dtype, op):
+        return dtype is not torch.float64
+
+    def all_gather(self, out, t, timeout):
+        self.seen.add(t.dtype)
+        out.copy_(t)
+
+    def all_reduce(self, t, op, timeout):
+        self.seen.add(t.dtype)
+
+
+@on_ranks(1)
+def test_a_dtype_that_is_denied_arrives_as_bytes_or_not_at_all(rank):
+    class Denying(meshcore.Backend):
+        name, device_types = "denying", ("cpu",)
+
+        def connect(self, spec):
+            return _Recording()
+
+    class NoBytes(OtherGloo):
+        def supports(self, operation, dtype, op):
+            return dtype is torch.float32
+
+    register(Denying(), NoBytes())
+    comm, t = init_device_mesh("cpu", (1,), backend="denying").comm(), torch.ones(1).double()
+    comm.all_gather(t.clone(), t)
+    comm.all_reduce(t)
+    assert _Recording.seen == {torch.uint8}
+    with pytest.raises(meshcore.UnsupportedError, match="has no all_gather"):
+        init_device_mesh("cpu", (1,), backend="other").comm().all_reduce(t)
+
+
+@on_ranks(2)
+def test_no_tensor_is_made_in_a_dtype_that_the_devices_lack(rank):
+    class Made(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            dtypes.add(getattr(result, "dtype", torch.uint8))
+            return result
+
+    dtypes, held = set(), {torch.uint8, torch.float16, torch.float32, torch.uint32}
+    register(OtherGloo(dtypes=held))
+    comm = init_device_mesh("cpu", (2,), backend="other").comm()
+    t, unsigned = torch.tensor([rank, torch.nan if rank else 0]), torch.ones(1, dtype=torch.uint32)
+    with Made():
+        comm.all_reduce(t, "max")  # With int32, it would go as ordered integers.
+        with pytest.raises(meshcore.UnsupportedError, match=r"devices have no torch\.int64"):
+            comm.all_reduce(unsigned)
+    assert dtypes <= held
+    assert str(t.tolist()) == "[1.0, nan]"

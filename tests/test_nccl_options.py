@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import meshcore
+from meshcore._torch.compat import RELEASE
 from meshcore_nccl import NcclBackend, NcclOptions, _options
 from meshcore_xccl import XcclBackend, XcclOptions
 
@@ -23,6 +24,7 @@ with_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a CUD
         (NcclOptions, {"min_ctas": -1}, "min_ctas must be a whole number"),
         (NcclOptions, {"min_ctas": 8, "max_ctas": 4}, "must not exceed"),
         (NcclOptions, {"split": None}, "split must be True or False"),
+        (NcclOptions, {"split": True, "lazy": True}, "either lazy or split"),
         (NcclOptions, {"net_name": 1}, "net_name must be a string"),
         (XcclOptions, {"high_priority_stream": "yes"}, "True or False"),
     ],
@@ -88,6 +90,28 @@ def test_the_real_constructor_takes_our_arguments():
             NcclBackend().connect(SPEC)
     for method in ("eager_connect_single_device", "perform_nocolor_split", "set_timeout", "abort"):
         assert hasattr(dist.ProcessGroupNCCL, method)
+
+
+@with_nccl
+@pytest.mark.parametrize("variable", ["0", "1"])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_the_engine_is_the_one_that_torch_would_take(monkeypatch, variable, lazy):
+    monkeypatch.setenv("TORCH_DIST_USE_NCCL2", variable)
+    new = RELEASE >= (2, 16) or (RELEASE >= (2, 14) and variable == "1")
+    engine, given = _options.engine(lazy=lazy), []
+    assert engine.__name__ == "ProcessGroupNCCL" + new * ("Lazy" if lazy else "2")
+
+    stand_in = type(
+        engine.__name__, (), {"__init__": lambda _, *arguments: given.extend(arguments)}
+    )
+    monkeypatch.setattr("meshcore_nccl._backend.engine", lambda **_: stand_in)
+    NcclBackend().connect(dataclasses.replace(SPEC, options=NcclOptions(lazy=lazy)))
+    assert len(given) == 4 + ("device_id" in engine.__init__.__doc__)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    for local_rank, misleads in (("1", False), ("2", new)):
+        monkeypatch.setenv("LOCAL_RANK", local_rank)
+        assert NcclBackend().binds_default_group(SPEC) == misleads
 
 
 def test_xccl_against_a_stand_in(monkeypatch):

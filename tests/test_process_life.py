@@ -1,5 +1,6 @@
 """Forks, exits, signals and restarts."""
 
+import atexit
 import os
 import resource
 import signal
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 import meshcore
 from meshcore import ClosedError, CommError, init_device_mesh
 from meshcore._torch.name_lookups import stop_name_lookups
+from meshcore._util import threads
 from meshcore._util.processes import plain_environments
 from support.expect import SOON, works
 from support.programs import finish, python, started
@@ -272,3 +274,20 @@ def test_a_closed_world_leaves_no_thread(rank):
     assert threading.enumerate() != before
     meshcore.shutdown()
     assert threading.enumerate() == before
+
+
+def test_closing_at_exit_on_a_python_that_starts_no_thread_then(tmp_path):
+    """As 3.12.0 to 3.12.2 do."""
+
+    def main(rank):
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        threads.RESERVED_FOR_EXIT = 16
+        world = init_device_mesh("cpu", (2,)).world
+        time.sleep(0.3)  # Idle threads end.
+        world._state.on_close.append((tmp_path / str(rank)).touch)
+        atexit.register(setattr, threading.Thread, "start", refuse)
+
+    assert [outcome.log for outcome in outcomes(2, main)] == ["", ""]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]

@@ -10,7 +10,13 @@ from torch import Tensor
 from meshcore import Communicator, UnsupportedError
 from meshcore._comm.communicator import group_of
 from meshcore.testing import _samples, _streams
-from meshcore.testing._trial import Trial, has_same_bits, require_same_bits, wrong_elements
+from meshcore.testing._trial import (
+    BrokenContractError,
+    Trial,
+    has_same_bits,
+    require_same_bits,
+    wrong_elements,
+)
 
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 # In bytes. Libraries change their algorithm with the size.
@@ -236,6 +242,9 @@ def check_operation(operation: str, trial: Trial) -> None:
                     OPERATIONS[operation](case)
             else:
                 kind = "unsupported"
+        except BrokenContractError:
+            group.require_sound()  # An abort leaves wrong values, and says more than they do.
+            raise
         except UnsupportedError:
             if group.failed:  # It came from the backend, and not from what that declares.
                 raise

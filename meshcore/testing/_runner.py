@@ -174,12 +174,15 @@ def _await_outcome(
     while True:
         codes = ranks.exit_codes()
         notes = _notes(folder, check)
-        if failures := [note for note in notes if "failure" in note]:
+        failures = [note for note in notes if "failure" in note]
+        # A rank that raises exits with 1. One that crashed is the cause of the others' errors.
+        crashed = set(codes[: len(codes) - check.kills]) - {None, 0, 1}
+        if failures and (may_end or not crashed or not all(note["echo"] for note in failures)):
             if all(note["echo"] for note in failures) and time.monotonic() < deadline:
                 deadline = min(deadline, time.monotonic() + 1)
             else:
                 return Result(check.name, failure=_explain(failures))
-        elif len(notes) >= size - check.kills:
+        elif len(notes) >= size - check.kills and not failures:
             return Result(check.name, Counter(min(notes, key=lambda note: note["rank"])["tally"]))
         elif may_end and None not in codes:
             return Result(check.name, Counter(passed=1))

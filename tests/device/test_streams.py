@@ -1,7 +1,6 @@
 """What is particular to streams: their order, their tensors' lives, and their failures."""
 
 import ctypes
-import gc
 import os
 import re
 import time
@@ -21,6 +20,7 @@ import meshcore
 from meshcore import CommTimeoutError, init_device_mesh
 from support.plugins import register
 from support.ranks import on_ranks, outcomes, run
+from support.watched import eventually
 
 both_routes = pytest.mark.parametrize("route", ["acmeccl", "acmec10d"])
 
@@ -68,20 +68,20 @@ def test_options_reach_the_transport_and_what_it_denies_is_derived(rank):
 
 @on_ranks(2)
 def test_tensors_live_until_the_device_is_done_and_no_longer(rank):
-    comm = init_device_mesh("acme", (2,)).comm()
+    mesh = init_device_mesh("acme", (2,))
+    comm, on_cpu = mesh.comm(), mesh.get_cpu_group()
     if rank:
-        time.sleep(0.5)
+        on_cpu.barrier().wait()
         comm.recv(t := ones(1000), 0)
         assert set(t.tolist()) == {5}
     else:
         comm.send(t := ones(1000) * 5, 1, async_op=True)
         memory = StorageWeakRef(t.untyped_storage())
         del t
-        gc.collect()
         torch.zeros(1000, device="acme")  # It would reuse the memory.
         assert not memory.expired()
-        time.sleep(1.5)
-        assert memory.expired()
+        on_cpu.barrier().wait()
+        eventually(memory.expired, 10)
 
 
 @both_routes

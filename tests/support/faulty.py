@@ -121,13 +121,9 @@ class CloseDoesNotWake(Faulty):
 
 
 class IgnoresDeath(Faulty):
-    def recv(self, t, src, timeout):
+    def all_reduce(self, t, op, timeout):
         with contextlib.suppress(ConnectionError):
-            super().recv(t, src, timeout)
-
-    def send(self, t, dst, timeout):
-        with contextlib.suppress(ConnectionError):
-            super().send(t, dst, timeout)
+            self.everyones(t, timeout)
 
 
 class RootIsAlwaysFirst(Faulty):
