@@ -1,5 +1,6 @@
 """The manual's code runs, and its links and names lead somewhere."""
 
+import inspect
 import re
 import shlex
 
@@ -63,12 +64,21 @@ def test_the_api_page_lists_every_member(kind):
         assert name.startswith("_") or re.search(rf"`{name}[`(]", manual), name
 
 
+@pytest.mark.parametrize("contract", [meshcore.Transport, meshcore.StreamTransport])
+def test_the_tutorial_shows_each_signature(contract):
+    for name, method in vars(contract).items():
+        if inspect.isfunction(method):
+            arguments = ", ".join(list(inspect.signature(method).parameters)[1:])
+            forms = arguments, re.sub("(timeout|stream)$", "...", arguments)
+            assert any(f"`{name}({form})`" in TUTORIAL.read_text() for form in forms), name
+
+
 def test_the_tutorial_matches_its_examples():
     examples = ROOT / "examples"
     assert blocks(TUTORIAL, "toml") == [
         (examples / "socket_backend" / "pyproject.toml").read_text()
     ]
-    hook, suite = blocks(TUTORIAL, "python")
+    hook, suite, _ = blocks(TUTORIAL, "python")
     assert hook in (examples / "socket_backend" / "acme_sockets.py").read_text()
     exec(suite, names := {})
     assert names["TestSockets"].backend == "sockets"

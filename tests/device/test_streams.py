@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import meshcore
 from meshcore import CommTimeoutError, init_device_mesh
 from support.plugins import register
+from support.programs import ROOT
 from support.ranks import on_ranks, outcomes, run
 from support.watched import eventually
 
@@ -54,6 +55,14 @@ def test_on_the_device_a_missing_wait_gives_wrong_numbers(rank):
 
 def test_the_example_is_short():
     assert len(Path(acme_streams.__file__).read_text().splitlines()) < 150
+
+
+@on_ranks(2)
+def test_the_tutorial_picks_the_backend(rank):
+    tutorial = (ROOT / "docs" / "writing-a-backend.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)[-1], names := {})
+    comm = names["mesh"].comm("tp")
+    assert (comm.backend, comm.timeout.seconds) == ("acmeccl", 60)
 
 
 @on_ranks(3)
