@@ -1,6 +1,7 @@
 """What torch's own `init_process_group` provides, and meshcore's default group must too."""
 
 import re
+import sys
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def test_tracebacks_say_their_rank_once():
         for _ in range(2):
             meshcore.shutdown()
             meshcore.init()
-        raise KeyError("a bad sample")
+        sys.excepthook(KeyError, KeyError("a bad sample"), None)
 
     for rank, outcome in enumerate(outcomes(2, main)):
         assert re.search(rf"^\[rank{rank}\]: KeyError: 'a bad sample'", outcome.log, re.MULTILINE)

@@ -295,7 +295,10 @@ def test_no_tensor_is_made_in_a_dtype_that_the_devices_lack(rank):
     dtypes, held = set(), {torch.uint8, torch.float16, torch.float32, torch.uint32}
     register(OtherGloo(dtypes=held))
     comm = init_device_mesh("cpu", (2,), backend="other").comm()
-    t, unsigned = torch.tensor([rank, torch.nan if rank else 0]), torch.ones(1, dtype=torch.uint32)
+    t, unsigned = (
+        torch.tensor([rank, torch.nan if rank else 0.0]),
+        torch.ones(1, dtype=torch.uint32),
+    )
     with Made():
         comm.all_reduce(t, "max")  # With int32, it would go as ordered integers.
         with pytest.raises(meshcore.UnsupportedError, match=r"devices have no torch\.int64"):

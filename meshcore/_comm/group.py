@@ -77,8 +77,8 @@ class Group:
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
         self._labels = [label]
-        self._diagnoser = diagnoser if len(self.ranks) > 1 else None
-        self._check = self._diagnoser and CallCheck(self._diagnoser, group_id, self.ranks)
+        self.diagnoser = diagnoser if len(self.ranks) > 1 else None
+        self._check = self.diagnoser and CallCheck(self.diagnoser, group_id, self.ranks)
         self._process_group: Any = None
         self._inherited = False
         self.checked = checked and self._check is not None
@@ -238,7 +238,7 @@ class Group:
     def diagnose(self, call: Call, cause: BaseException, abort: Callable[[], None]) -> None:
         """Make `refusal` say why a call failed, and `abort` as early as the diagnosis allows."""
         self._failed_call, what = call, f"{call[0]} on {self.label}"
-        diagnoser, verdict, own = self._diagnoser, None, self.ranks[self.connection.spec.rank]
+        diagnoser, verdict, own = self.diagnoser, None, self.ranks[self.connection.spec.rank]
         if not _is_broken(cause):
             message = (
                 f"{what} was cut short by {name_error(cause)}, so the members are out of step."

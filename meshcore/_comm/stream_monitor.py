@@ -5,13 +5,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 
 from meshcore._comm.aborting import BACKEND_PATIENCE, abort_together
 from meshcore._comm.group import Group
-from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._diagnosis.status import Call
 from meshcore._util.exit_code import ABORT_CODE
 from meshcore._util.threads import ThreadPool, finishes, settle
@@ -27,35 +26,49 @@ _AFTERMATH = "All groups on the device were aborted, so what it has computed sin
 
 
 class StreamMonitor:
-    def __init__(self, diagnoser: Diagnoser | None, groups: Callable[[], Iterable[Group]]) -> None:
-        self._diagnoser = diagnoser
-        self._groups = groups
+    """One serves all worlds and torch's own groups, since they share the device."""
+
+    def __init__(self) -> None:
+        self._groups: list[Group] = []
         self._logged: set[tuple[str, Call]] = set()
         self._failing: Future[None] | None = None
-        self._closed = threading.Event()
+        self._changing = threading.Lock()
+        self._stopped = threading.Event()
         self._threads = ThreadPool("streams")
-        self._threads.submit(self._run)
 
-    def close(self) -> None:
+    def add(self, group: Group) -> None:
+        with self._changing:
+            if not self._groups:
+                self._stopped, self._threads = threading.Event(), ThreadPool("streams")
+                self._threads.submit(partial(self._run, self._stopped))
+            self._groups = [*self._groups, group]
+
+    def remove(self, groups: Collection[Group]) -> None:
         """A process that an abort has let go on to its end still logs why."""
-        self._closed.set()
-        if self._failing:
-            finishes(self._failing, BACKEND_PATIENCE)
-        self._threads.close()
+        with self._changing:
+            if not any(group in groups for group in self._groups):
+                return
+            self._groups = [group for group in self._groups if group not in groups]
+            if self._failing:
+                finishes(self._failing, BACKEND_PATIENCE)
+            if not self._groups:
+                self._stopped.set()
+                self._threads.close()
 
-    def _run(self) -> None:
-        while not self._closed.wait(_POLL_INTERVAL):
-            groups = [g for g in self._groups() if g.on_stream and not g.refusal]
+    def _run(self, stopped: threading.Event) -> None:
+        while not stopped.wait(_POLL_INTERVAL):
+            groups = [group for group in self._groups if not group.refusal]
             ours = [group for group in groups if group.connection.aborts_at_timeout]
             if failure := next(filter(None, map(_failure_of, ours)), None):
-                self._fail(ours, *failure)
+                device = failure[0].connection.spec.device
+                self._fail([g for g in ours if g.connection.spec.device == device], *failure)
             for group in groups:
                 with contextlib.suppress(RuntimeError):  # The caller's next use raises it too.
                     self._warn(group)
 
     def _fail(self, groups: list[Group], group: Group, call: Call, cause: BaseException) -> None:
         """An abort leaves wrong values behind, so no group of the device may carry on with them."""
-        if isinstance(cause, TimeoutError) and not _has_begun(group):
+        if type(cause) is TimeoutError and not _has_begun(group):
             # The call that holds the device up says more than one that is queued behind it.
             group = next(filter(_has_begun, groups), group)
             call = group.unfinished_call(0) or call
@@ -80,20 +93,20 @@ class StreamMonitor:
 
     def _end_if_stuck(self, group: Group) -> None:
         deadline = time.monotonic() + BACKEND_PATIENCE
-        while not self._closed.wait(_POLL_INTERVAL) and group.connection.unfinished_call(0):
+        while not self._stopped.wait(_POLL_INTERVAL) and group.connection.unfinished_call(0):
             if time.monotonic() > deadline:
                 _log.error("The abort did not free the device. Exiting with code %d.", ABORT_CODE)
                 os._exit(ABORT_CODE)
 
     def _warn(self, group: Group) -> None:
         age = max(group.seconds - _LEAD, group.seconds / 2)
-        call = group.is_native and self._diagnoser and group.unfinished_call(age)
+        call = group.is_native and group.diagnoser and group.unfinished_call(age)
         if call and (group.id, call) not in self._logged:
             self._logged.add((group.id, call))
             self._threads.submit(partial(self._explain, group, call, age))
 
     def _explain(self, group: Group, call: Call, age: float) -> None:
-        diagnoser = self._diagnoser
+        diagnoser = group.diagnoser
         if not (diagnoser and diagnoser.client):
             return
         subject = f"{group.id}/stuck/{call[1] or f'message of {diagnoser.process.rank}'}"
@@ -106,15 +119,23 @@ class StreamMonitor:
             _log.error("\n".join([f"{headline} {_outlook(group)}", *lines]))
 
 
+def monitor() -> StreamMonitor:
+    """This process's. A fork has none of its parent's threads."""
+    return _monitor_of(os.getpid())
+
+
+@cache
+def _monitor_of(process: int) -> StreamMonitor:
+    return StreamMonitor()
+
+
 def _failure_of(group: Group) -> tuple[Group, Call, BaseException] | None:
-    """Only a transport is asked about young calls: NCCL's users capture graphs."""
-    call: Call | None = None
     try:
-        if not group.is_native and (call := group.unfinished_call(0)):
-            group.connection.poll()
+        if failure := group.connection.poll():
+            return group, *failure
         overdue = group.unfinished_call(group.seconds)
-    except Exception as error:  # A device that has failed raises from every query.
-        return group, call or ("a call", 0, None, None), error
+    except RuntimeError as error:  # A device that has failed raises from every query.
+        return group, ("a call", 0, None, None), error
     return (group, overdue, TimeoutError()) if overdue else None
 
 

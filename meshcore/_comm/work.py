@@ -16,6 +16,7 @@ class Work:
     def __init__(self, group: "Group", *calls: tuple[Call, Any]) -> None:
         self._group = group
         self._calls = [call for call in calls if call[1] is not None]
+        self._awaited = False
 
     def wait(self) -> None:
         """Make the result usable. Leave the call's tensors alone until then.
@@ -23,11 +24,15 @@ class Work:
         On a backend that runs on a device's stream, it makes the current stream wait, and not
         the host. Calling it again is harmless.
         """
-        for call in self._calls[:]:
-            self._group.wait(*call)
-        if not self._group.on_stream:  # There, each stream that uses it must wait.
-            self._calls.clear()
-        self._group.unawaited.discard(self)
+        group = self._group
+        if self._awaited and (group.refusal or not group.connection.waits_repeat):
+            return
+        for call in self._calls:
+            group.wait(*call)
+        self._awaited = True
+        if not group.connection.waits_repeat:
+            self._calls = []
+        group.unawaited.discard(self)
 
 
 def pending_of(work: Work) -> list[Any]:

@@ -71,9 +71,10 @@ class Responder:
             if (survey := store.add("surveys", 0)) == answered:
                 continue  # The wait gave way to a call of this rank's.
             answered, closing = survey, peek(store, "closing")
+            if closing:  # Before the answer, upon which the store ends.
+                client.loss = decode(closing, ErrorRecord).rebuild()  # type: ignore[assignment]
             self.publish(store)
             if closing:
-                client.loss = decode(closing, ErrorRecord).rebuild()  # type: ignore[assignment]
                 return
 
     def survey(self, ranks: Iterable[int]) -> dict[int, Status]:

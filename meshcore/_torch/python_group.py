@@ -215,11 +215,13 @@ _TAKE_TENSORS = [
 ]
 
 
-def _by_device(on_device: Callable[..., Any], on_cpu: Callable[..., Any], *arguments: Any) -> Any:
+def _by_device(
+    on_device: Callable[..., Any], on_cpu: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Any:
     first: Any = next(given for given in arguments if isinstance(given, Tensor) or given)
     while not isinstance(first, Tensor):
         first = first[0]
-    return (on_cpu if first.is_cpu else on_device)(*arguments)
+    return (on_cpu if first.is_cpu else on_device)(*arguments, **keywords)
 
 
 class _Backend(_Operations, torch._C._distributed_c10d.Backend):  # type: ignore[misc,unused-ignore]

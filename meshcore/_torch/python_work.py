@@ -61,8 +61,8 @@ class StreamWorks:
 
 def _batch_goes_on() -> bool:
     """Whether `batch_isend_irecv` has more to start, which it tells no group in Python."""
-    frame: Any = sys._getframe(3)  # What called the group's `send` or `recv`.
-    while frame and frame.f_globals is vars(_c10d):
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__package__") in (__package__, _c10d.__package__):
         if frame.f_code.co_name == "batch_isend_irecv":
             return frame.f_locals["p2p_op"] is not frame.f_locals["p2p_op_list"][-1]
         frame = frame.f_back

@@ -12,7 +12,7 @@ from meshcore._comm.builtin_backends import UnusedBackend
 from meshcore._comm.connections import connect
 from meshcore._comm.connections.base import Connection
 from meshcore._comm.group import Group
-from meshcore._comm.stream_monitor import StreamMonitor
+from meshcore._comm.stream_monitor import monitor
 from meshcore._control.agreement import Agreement
 from meshcore._control.identity import digest, name_with_hosts
 from meshcore._control.proposals import Proposal
@@ -86,7 +86,6 @@ class GroupCache:
         self._chosen: dict[tuple[tuple[int, ...], str, bool], Backend] = {}
         self._times_made: Counter[_Key] = Counter()
         self._private_store = stores.private_store()
-        self._monitor: StreamMonitor | None = None
 
     def all(self) -> list[Group]:
         """In an order that all ranks share."""
@@ -95,20 +94,20 @@ class GroupCache:
     def add(self, connection: Connection, group_id: str, label: str, key: Any = None) -> Group:
         group = Group(connection, group_id, label, self._diagnoser, key=key, checked=self.checked)
         self._all.append(group)
-        if connection.on_stream and self._monitor is None:
-            self._monitor = StreamMonitor(self._diagnoser, self.all)
+        if connection.on_stream:
+            monitor().add(group)
         return group
 
     def remove(self, groups: Iterable[Group]) -> list[Group]:
         """Closing them is for the caller."""
         if gone := list(groups):
+            monitor().remove(gone)
             self._all = [group for group in self._all if group not in gone]
             self._shared = {key: g for key, g in self._shared.items() if g not in gone}
         return gone
 
     def stop_monitoring(self) -> None:
-        if self._monitor is not None:
-            self._monitor.close()
+        monitor().remove(self._all)
 
     def stale(self, members: Sequence[int], *, opens: bool) -> Stale:
         """Only groups inside `members` count, since all of a group must give it up together."""

@@ -12,7 +12,7 @@ import torch
 from meshcore._comm.connections import connect
 from meshcore._comm.connections.python import PythonConnection
 from meshcore._comm.group import Group
-from meshcore._comm.stream_monitor import StreamMonitor
+from meshcore._comm.stream_monitor import monitor
 from meshcore._control.identity import host_id
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
@@ -83,17 +83,18 @@ def _create(name: str, request: Any, given_options: object) -> Any:
     own_groups.groups[spec.name] = group = Group(connection, spec.name, spec.description)
     served = connection.torch_side(group)
     if group.on_stream:
-        monitor = StreamMonitor(None, lambda: [group])
-        process_exit.open_worlds[group] = lambda crash: _end(group, monitor, abort=bool(crash))
-        shutdown, abort = (partial(_end, group, monitor, abort=flag) for flag in (False, True))
+        monitor().add(group)
+        process_exit.open_worlds[group] = lambda crash: _end(group, abort=bool(crash))
+        shutdown, abort = (partial(_end, group, abort=flag) for flag in (False, True))
         served = dataclasses.replace(served, shutdown=shutdown, abort=abort)
     return for_c10d(served, backend.device_types, spec)
 
 
-def _end(group: Group, monitor: StreamMonitor, *, abort: bool) -> None:
+def _end(group: Group, *, abort: bool) -> None:
     """For a group that no world owns."""
     process_exit.open_worlds.pop(group, None)
-    with contextlib.closing(group), contextlib.closing(monitor):
+    monitor().remove([group])
+    with contextlib.closing(group):
         if not abort:
             group.shutdown()
 

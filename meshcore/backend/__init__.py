@@ -3,11 +3,13 @@
 from meshcore.backend._backend import CONTRACT_VERSION, Backend, GroupSpec, NativeBackend, Options
 from meshcore.backend._stream_transport import StreamTransport
 from meshcore.backend._transport import Transport
+from meshcore.errors import MeshError
 
 __all__ = [
     "CONTRACT_VERSION",
     "Backend",
     "GroupSpec",
+    "MeshError",
     "NativeBackend",
     "Options",
     "StreamTransport",

@@ -41,7 +41,7 @@ class StreamTransport(ABC):
 
     @abstractmethod
     def poll(self) -> None:
-        """Raise if an operation has failed since it was enqueued. Any thread may call it."""
+        """Raise if any operation has failed, even one that has ended. Any thread may call it."""
 
     @abstractmethod
     def abort(self) -> None:

@@ -18,6 +18,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import meshcore
 from meshcore import CommTimeoutError, init_device_mesh
+from meshcore._comm.communicator import group_of
+from meshcore.testing._tools import require_trained_alike, small_model, train
 from support.plugins import register
 from support.programs import ROOT
 from support.ranks import on_ranks, outcomes, run
@@ -263,10 +265,65 @@ def test_without_a_mesh_a_call_is_aborted_at_torchs_timeout():
         if rank == 0:
             with pytest.raises(CommTimeoutError):
                 dist.barrier(brief)
-        dist.all_reduce(t := ones())
-        return t.item()
+            with pytest.raises(CommTimeoutError):  # No group may pass on what the abort left.
+                dist.all_reduce(ones())
+        else:
+            time.sleep(4)
+
+    run(2, main)
+
+
+@on_ranks(2)
+def test_a_call_that_fails_and_ends_is_reported(rank):
+    def fail(transport):
+        raise OSError("a link is down")
+
+    comm = init_device_mesh("acme", (2,)).comm()
+    comm.all_reduce(ones())
+    torch_acme.synchronize()
+    eventually(lambda: group_of(comm).connection._sound, 10)
+    acme_streams.AcmeTransport.poll = fail
+    comm.all_reduce(ones())
+    eventually(lambda: group_of(comm).failed, 10)
+    with pytest.raises(meshcore.CommError, match="a link is down"):
+        comm.all_reduce(ones())
+
+
+@both_routes
+def test_a_call_may_be_awaited_after_its_timeout_and_again_after_the_end(route):
+    def main(rank):
+        mesh = init_device_mesh("acme", (2,), backend=route)
+        mesh.set_timeout(2)
+        work = mesh.comm().all_reduce(t := ones(), async_op=True)
+        time.sleep(2.2)
+        torch_acme.sleep(0.6)
+        work.wait()
+        total = t.item()
+        mesh.comm().barrier()
+        meshcore.shutdown()
+        work.wait()
+        return total
 
     assert run(2, main) == [2, 2]
+
+
+@both_routes
+def test_ddp_with_buckets_and_unused_parameters_and_a_batch_beside_gloo(route):
+    def main(rank):
+        meshcore.init(backend=f"cpu:gloo,acme:{route}")
+        model = small_model("acme")
+        model[0].unused = torch.nn.Parameter(ones())
+        how = {"bucket_cap_mb": 1e-4, "find_unused_parameters": True}
+        train(torch.nn.parallel.DistributedDataParallel(model, **how), rank, 2, "acme")
+        del model[0].unused
+        require_trained_alike(model, "DDP")
+        with torch.inference_mode():
+            moves = (dist.isend, ones() * rank), (dist.irecv, out := ones())
+            for work in dist.batch_isend_irecv([dist.P2POp(*move, 1 - rank) for move in moves]):
+                work.wait()
+        return out.item()
+
+    assert run(2, main) == [1, 0]
 
 
 @pytest.mark.parametrize("accelerator_known", [True, False])

@@ -22,6 +22,8 @@ class Connection(ABC):
     uses_addresses = False
     #: Whether calls return before they have run, and waiting for one orders the current stream.
     on_stream = False
+    #: Whether each further stream that waits for a call is ordered too.
+    waits_repeat = False
     #: Whether it is for meshcore to end such a call at the timeout.
     aborts_at_timeout = False
     #: As in `Transport`.
@@ -99,8 +101,9 @@ class Connection(ABC):
         """If it is known: the calls that the device is in, and those that it has yet to begin."""
         return (), ()
 
-    def poll(self) -> None:  # noqa: B027
-        """Raise the error of a call that has returned."""
+    def poll(self) -> tuple[Call, Exception] | None:
+        """A call that has failed since it returned, and why."""
+        return None
 
     def drain(self) -> None:  # noqa: B027
         """Wait until the device has finished the calls that have returned, or until `abort`."""

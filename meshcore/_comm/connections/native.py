@@ -214,7 +214,8 @@ class NativeStreamConnection(NativeConnection):
             if finished := self.backend.mark_stream(work, self.spec.device):
                 if len(self._in_flight) >= _MARKS_KEPT:
                     self._in_flight.oldest()
-                self._in_flight.add(Mark((call,), issued, finished))
+                # It counts from now: the mark lies behind all that was queued since the call.
+                self._in_flight.add(Mark((call,), time.monotonic(), finished))
                 if call[0] == "barrier":
                     block_until(lambda: self._has_succeeded(finished, issued))
         if staging is not None:

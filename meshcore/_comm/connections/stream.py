@@ -60,7 +60,7 @@ class _StreamLink:
 
 
 class StreamConnection(PythonConnection):
-    on_stream = aborts_at_timeout = True
+    on_stream = waits_repeat = aborts_at_timeout = True
 
     def __init__(self, backend: Backend, spec: GroupSpec, transport: StreamTransport) -> None:
         if spec.device.index is None:
@@ -74,6 +74,9 @@ class StreamConnection(PythonConnection):
         self._own_stream = torch.Stream(spec.device)
         self._last: tuple[torch.Stream, torch.Event] | None = None
         self._batch, self._batching = _Launch(), False
+        #: The last calls to be enqueued, and the last that are known to have ended well.
+        self._latest: Sequence[Call] = ()
+        self._sound: Sequence[Call] = self._latest
         self._launching = threading.RLock()
         self._ending = threading.Lock()
         self._ended = False
@@ -117,8 +120,10 @@ class StreamConnection(PythonConnection):
 
     def _has_succeeded(self, launch: _Launch) -> bool:
         done = launch.done()  # An abort ends it too, so this is read first.
-        if self.failure or self._ended:
+        if self._ended:
             raise ConnectionAbortedError("the group was aborted")
+        if done and (failure := self.poll()):
+            raise failure[1]
         return done
 
     def _current_stream(self) -> torch.Stream:
@@ -154,6 +159,7 @@ class StreamConnection(PythonConnection):
         # The mark comes first, so that the timeout also ends a library that blocks the host.
         mark = Mark(calls, time.monotonic(), launch.done, stream.record_event().query, job)
         self._in_flight.add(mark)
+        self._latest = calls or self._latest
         try:
             with stream:
                 job()
@@ -177,10 +183,20 @@ class StreamConnection(PythonConnection):
         later = self._in_flight.after(mark)
         return (mark.calls, later) if mark.begun() else ((), [*mark.calls, *later])
 
-    def poll(self) -> None:
+    def poll(self) -> tuple[Call, Exception] | None:
+        """A call may fail and end between two polls, so it takes one more after the last."""
+        if (latest := self._latest) is self._sound:
+            return None
+        unfinished = self.unfinished_call(0)
         with self._ending:
-            if not self._ended:
-                self._transport.poll()
+            try:
+                if not self._ended:
+                    self._transport.poll()
+            except Exception as error:
+                return unfinished or latest[0], error
+        if unfinished is None:
+            self._sound = latest
+        return None
 
     def drain(self) -> None:
         with self._launching:
@@ -196,9 +212,11 @@ class StreamConnection(PythonConnection):
         self._end(self._transport.close)
 
     def _is_idle(self) -> bool:
-        if self._ended or (mark := self._in_flight.oldest()) is None:
+        mark = self._in_flight.oldest()
+        if failure := self.poll():
+            raise failure[1]
+        if self._ended or mark is None:
             return True
-        self.poll()
         if time.monotonic() - mark.issued > self.seconds:
             raise TimeoutError(f"the device did not finish its calls in {self.seconds:g} s")
         return False

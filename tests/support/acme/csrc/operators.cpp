@@ -13,6 +13,7 @@
 #include <ATen/ops/view_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/library.h>
 
 #include <shared_mutex>
@@ -40,6 +41,7 @@ void launch(int device, std::function<void()> kernel) {
   }();
   current_queue(device).submit([kernel = std::move(kernel)] {
     std::shared_lock lock(*running);
+    c10::InferenceMode any_tensor_is_writable;
     kernel();
   });
 }

@@ -166,6 +166,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return device_count() > 0; }
   bool hasPrimaryContext(DeviceIndex device) const override { return has_context[device]; }
+  bool isPinnedPtr(const void*) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     DeviceIndex usual = std::exchange(current_device, storage.device().index());
