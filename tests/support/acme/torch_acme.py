@@ -58,6 +58,10 @@ def set_rng_state(state, device=None):
     torch.set_rng_state(state)
 
 
+def _lazy_init():
+    """Without it torch 2.11 takes the device to be unused, and skips `synchronize`."""
+
+
 def _is_in_bad_fork():
     return False
 
