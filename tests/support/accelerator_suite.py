@@ -152,11 +152,14 @@ class Groups(Target):
 
         run(4, main, env=self.env(4))
 
+    @pytest.mark.timeout(570)
     def test_speed_beside_torch(self, sizes=(2, 4), rounds=41):
         """The ratios are for a person to read: a busy machine must not fail a test."""
         for size in sizes:
             flags = f"--backend={self.backend}", f"--ranks={size}", f"--rounds={rounds}"
-            output = execute([sys.executable, ROOT / "benchmarks" / "nccl.py", *flags])
+            output = execute(
+                [sys.executable, ROOT / "benchmarks" / "nccl.py", *flags], deadline=280
+            )
             print(f"{size} ranks\n{output}", file=sys.__stderr__)
             assert len(re.findall(r"comm\(\) \d+\.\d+x", output)) == 9
 
