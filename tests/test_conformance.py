@@ -5,18 +5,18 @@ import pytest
 from meshcore.testing import BackendConformance
 from support.programs import ROOT
 
-pytestmark = pytest.mark.bridge
-
 
 @pytest.fixture(autouse=True)
 def _examples_importable(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples" / "socket_backend")
 
 
+@pytest.mark.bridge
 class TestGloo(BackendConformance):
     backend = "gloo"
 
 
+@pytest.mark.bridge
 @pytest.mark.shm
 class TestShm(BackendConformance):
     backend = "shm"
