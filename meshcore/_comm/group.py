@@ -15,6 +15,7 @@ import torch
 
 from meshcore._comm.aborting import abort_together
 from meshcore._comm.builtin_backends import UnusedBackend
+from meshcore._comm.calls import Calls
 from meshcore._comm.communicator import Communicator
 from meshcore._comm.connections.base import Connection
 from meshcore._comm.fast_path import FastPath
@@ -83,6 +84,7 @@ class Group:
         self._inherited = False
         self.checked = checked and self._check is not None
         self.fast_path = FastPath(self)
+        self.calls = Calls(self)
         self.communicator = Communicator(self)
         disown_in_children(self)
 

@@ -67,7 +67,7 @@ class PythonConnection(Connection):
         from meshcore._torch.python_group import Served
 
         calls = group.set_timeout, group.shutdown, group.abort
-        return Served(group.communicator, self._works(group), *calls)
+        return Served(group.calls, self._works(group), *calls)
 
     @abstractmethod
     def _works(self, group: Any) -> Any:
