@@ -23,6 +23,8 @@ DENSE = ("contiguous", "offset", "transposed")
 LAYOUTS = (*DENSE, "strided")
 ENDINGS = ("blocking", "awaited", "future", "polled", "unawaited", "dropped")
 CONTEXTS = ("plain", "inference", "requires_grad", "no_grad")
+#: Gloo cannot gather what requires grad into one tensor.
+UNRECORDED = ("plain", "inference", "no_grad")
 
 
 @dataclass(frozen=True)

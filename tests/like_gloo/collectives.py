@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from like_gloo.cases import DENSE, DTYPES, LAYOUTS, WITH_ROWS, Forms
+from like_gloo.cases import DENSE, DTYPES, LAYOUTS, UNRECORDED, WITH_ROWS, Forms
 
 FORMS = Forms()
 form = FORMS.calling
@@ -37,7 +37,7 @@ def all_gather(c, call):
     return call(c.out(c.tensors()), c.tensor(), c.group, c.async_op)
 
 
-@form(*_GATHERS, "dist._all_gather_base", draws=8)
+@form(*_GATHERS, "dist._all_gather_base", contexts=UNRECORDED, draws=8)
 def concatenated(c, call):
     return call(c.out(c.joined()), c.tensor(c.shape or (1,)), c.group, c.async_op)
 

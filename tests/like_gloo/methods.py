@@ -1,6 +1,6 @@
 """The methods of ProcessGroup, in each overload."""
 
-from like_gloo.cases import DTYPES, TIMEOUT, WITH_ROWS, Forms
+from like_gloo.cases import DTYPES, TIMEOUT, UNRECORDED, WITH_ROWS, Forms
 
 # torch.distributed views complex tensors as real ones before it calls these.
 FORMS = Forms(draws=6, dtypes=DTYPES[:-1])
@@ -84,7 +84,7 @@ def allgather_a_tensor(c, call):
     return call(c.out(c.tensors()), c.tensor(), **_timeout(c))
 
 
-@form("group._allgather_base", "group.all_gather_single", shapes=WITH_ROWS)
+@form("group._allgather_base", "group.all_gather_single", shapes=WITH_ROWS, contexts=UNRECORDED)
 def concatenated(c, call):
     return call(c.out(c.joined()), c.tensor())
 
