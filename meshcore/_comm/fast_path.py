@@ -1,10 +1,13 @@
-"""The commonest calls, when nothing needs staging or deriving.
+"""Calls on plain tensors, when nothing needs copying or deriving.
 
 It takes only what the general path would take, and leaves anything doubtful to that path, which
 also words the errors. Each question put to a tensor costs as much as a function call.
+
+The commonest calls, if they block, go to the backend directly. Any call can be staged here.
 """
 
 from collections.abc import Callable
+from functools import cache, partial
 from time import time_ns
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +16,22 @@ from torch import Tensor, is_inference_mode_enabled
 
 from meshcore._comm.connections.base import Direct
 from meshcore._comm.derived.reductions import OPS, meaningful_ops
+from meshcore._comm.staging import Staging
+from meshcore._torch.profiling import is_profiling
 from meshcore._util.signals import reraise_from_signal_handler
 
 if TYPE_CHECKING:
     from meshcore._comm.group import Group
+
+
+def _is_plain(group: "Group", operation: str, dtype: torch.dtype, op: str | None) -> bool:
+    connection = group.connection
+    return (
+        not (group.checked or dtype.is_complex)
+        and (op or "sum") in meaningful_ops(dtype)
+        and operation not in connection.cpu_only
+        and connection.is_native(operation, dtype, op)
+    )
 
 
 class _Directs(dict[torch.dtype, Direct | None]):
@@ -31,10 +46,9 @@ class _Directs(dict[torch.dtype, Direct | None]):
         group, operation, op = self._group, self.operation, self._op
         connection = group.connection
         plain = (
-            not (group.refusal or group.checked or dtype.is_complex)
-            and (op or "sum") in meaningful_ops(dtype)
-            and operation not in connection.cpu_only
-            and connection.is_native(operation, dtype, op)
+            not group.refusal
+            and operation in connection.direct_operations
+            and _is_plain(group, operation, dtype, op)
         )
         self[dtype] = connection.direct(operation, dtype, op, lambda: group.call) if plain else None
         return self[dtype]
@@ -45,46 +59,103 @@ class FastPath:
         #: `run(t, reductions[op], 0, 0)` is all_reduce, which is too common for a further frame.
         self.run = _runner(group)
         self.reductions = {op: _Directs(group, "all_reduce", op) for op in OPS}
+        self._reduce_scatters = {op: _Directs(group, "reduce_scatter", op) for op in OPS}
         self._broadcast = _Directs(group, "broadcast")
         self._all_gather = _Directs(group, "all_gather")
+        self._is_plain = cache(partial(_is_plain, group))
         self._by_address = group.connection.uses_addresses
         self._mixes_devices = len(group.connection.devices or ()) > 1
         self._size = len(group.ranks)
 
     def clear(self) -> None:
         """The direct calls keep the backend alive."""
-        for directs in (*self.reductions.values(), self._broadcast, self._all_gather):
+        reducing = *self.reductions.values(), *self._reduce_scatters.values()
+        for directs in (*reducing, self._broadcast, self._all_gather):
             directs.clear()
 
     def broadcast(self, t: Any, src: object) -> int:
         return type(src) is int and 0 <= src < self._size and self.run(t, self._broadcast, src, 0)
 
     def all_gather(self, out: Any, t: Any) -> int:
-        if type(out) is not Tensor or not (size := self.run(t, None, 0, 0)):
+        if not (size := self.run(t, None, 0, 0)) or not self._is_whole(out, t, size):
             return 0
-        whole_size = size * self._size
-        try:
-            if (
-                out.dtype is not t.dtype
-                or out.nbytes != whole_size
-                or -size < (source := t.data_ptr()) - out.data_ptr() < whole_size
-                or (self._mixes_devices and out.is_cpu != t.is_cpu)
-                or not ((flat := out.ndim == 1) or out.shape[1:] in (t.shape, t.shape[1:]))
-            ):
+        source = t.data_ptr()
+        if -size < source - out.data_ptr() < size * self._size:  # FSDP gathers in place.
+            source = (t := t.detach().clone()).data_ptr()
+        if self._by_address:
+            return self.run(out, self._all_gather, source, size)
+        if out.ndim != 1 or t.ndim != 1:
+            if not self.run(out, None, 0, 0):
                 return 0
-            if not (self._by_address or (flat and t.ndim == 1)):
-                out, t = out.view(-1), t.view(-1)
+            out, t = out.view(-1), t.view(-1)
+        return self.run(out, self._all_gather, t, size)
+
+    def reduce_scatter(self, out: Any, t: Any, op: object) -> int:
+        return (
+            type(op) is str
+            and op in self._reduce_scatters
+            and type(out) is Tensor
+            and (size := self.run(t, None, 0, 0) // self._size)
+            and self._is_whole(t, out, size)
+            and not -size < out.data_ptr() - (source := t.data_ptr()) < size * self._size
+            and self.run(out, self._reduce_scatters[op], source, 0)
+        )
+
+    def stage(self, operation: str, op: object, t: Any, *more: object) -> Staging | None:
+        """The step `(operation, t, *more)`. `op` is None unless it reduces."""
+        known = type(op) is str and op in OPS if "reduce" in operation else True
+        if not (known and self.run(t, None, 0, 0) and self._is_plain(operation, t.dtype, op)):
+            return None
+        staging = Staging()
+        staging.step = (operation, staging.dense(t), *more)
+        return staging
+
+    def stage_pair(
+        self, operation: str, op: object, out: Any, t: Any, *more: object
+    ) -> Staging | None:
+        """The step `(operation, out, t, *more)`, where one tensor is the whole of the other."""
+        whole, part = (out, t) if operation.endswith("gather") else (t, out)
+        if self._is_whole(whole, part, self.run(part, None, 0, 0)):
+            return self.stage_exchange(operation, op, out, t, *more)
+        return None
+
+    def stage_exchange(
+        self, operation: str, op: object, out: Any, t: Any, *more: object
+    ) -> Staging | None:
+        """The same for two tensors of any sizes."""
+        if (
+            (size := self.run(t, None, 0, 0))
+            and (staging := self.stage(operation, op, out)) is not None
+            and out.dtype is t.dtype
+            and not (self._mixes_devices and out.is_cpu != t.is_cpu)
+            and not -size < t.data_ptr() - out.data_ptr() < out.nbytes
+        ):
+            staging.step += (staging.dense(t), *more)
+            return staging
+        return None
+
+    def _is_whole(self, whole: Any, part: Any, size: int) -> bool:
+        """Whether `whole` has a `part` of `size` bytes for each member. One of them is plain."""
+        try:
+            return (
+                size > 0
+                and type(whole) is Tensor
+                and whole.dtype is part.dtype
+                and whole.nbytes == size * self._size
+                and part.nbytes == size
+                and not (self._mixes_devices and whole.is_cpu != part.is_cpu)
+                and (whole.ndim == 1 or whole.shape[1:] in (part.shape[1:], part.shape))
+            )
         except RuntimeError as error:
             reraise_from_signal_handler(error)
-            return 0
-        return self.run(out, self._all_gather, source if self._by_address else t, size)
+            return False
 
 
 def _runner(group: "Group") -> Callable[[Any, _Directs | None, Any, int], int]:
     connection = group.connection
     devices, by_address = connection.devices or (), connection.uses_addresses
     on_cpu = connection.devices is None or torch.device("cpu") in devices
-    log = group.history.append
+    log, backlog = group.history.append, connection.backlog
 
     def run(t: Any, directs: _Directs | None, second: Any, part_size: int) -> int:
         """The size of `t` if the call was made, and else 0. With no `directs` it only checks `t`.
@@ -115,7 +186,7 @@ def _runner(group: "Group") -> Callable[[Any, _Directs | None, Any, int], int]:
         if directs is None or not size:
             return size
         direct = directs[t.dtype]
-        if direct is None or group.refusal or connection.backlog or connection.failure:
+        if direct is None or group.refusal or backlog or connection.failure or is_profiling():
             return 0
         group.collectives = number = group.collectives + 1
         group.call = call = (directs.operation, number, None, None)

@@ -142,8 +142,7 @@ class Group:
         """The oldest that a transport has yet to finish. DDP waits for it out of our sight."""
         if self.on_stream:
             return _as_one(self._device_backlog()[0])
-        behind, history = len(self.connection.backlog), self.history
-        return history[-behind][0] if 0 < behind <= len(history) else None
+        return self.connection.queued_collective()
 
     def messages(self) -> int:
         return sum([*self._sent.values(), *self._received.values()])
@@ -192,10 +191,10 @@ class Group:
     def start(
         self, operation: str, staging: Staging, async_op: bool, dst: int | None, src: int | None
     ) -> tuple[Call, Any]:
-        """Count a call and start it. It is a collective, unless it has a `dst` or a `src`."""
+        """Count a call and start it. A message has a `dst` or a `src`, unless it is from any."""
         if self.refusal or self.connection.failure:
             self.require_sound()
-        if collective := dst is None and src is None:
+        if collective := dst is None and src is None and operation != "recv":
             self.collectives += 1
         if dst is not None:
             self._sent[dst] += 1
@@ -215,8 +214,13 @@ class Group:
         self.call = None
         return call, pending
 
+    def count_received(self, src: int) -> None:
+        """For a receive from any member, once it has matched."""
+        self._received[src] += 1
+
     def wait(self, call: Call, pending: Any) -> None:
-        self._require_open()
+        if self.refusal:
+            self._require_open()
         self.call = call
         try:
             self.connection.wait(call, pending)

@@ -67,10 +67,18 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
     step: Step = ()
     #: Whether it touches inference tensors, which torch writes to only in inference mode.
     inference = False
+    #: That of a message which torch sends or receives.
+    tag: int | None = None
 
     def read(self, t: Tensor) -> Tensor:
         """A buffer with the values of `t`, which must not be written to."""
         return _flat(t if self._is_dense(t) else _copy(t))
+
+    def dense(self, t: Tensor) -> Tensor:
+        """For one that is known to need no buffer."""
+        if t.is_inference() or torch.is_inference_mode_enabled():
+            self.inference = True
+        return _flat(t)
 
     def pair(self, out: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """Buffers to write `out` and to read `t` that do not overlap."""

@@ -12,6 +12,10 @@ from meshcore._diagnosis.verdict import Departure, Verdict
 Call = tuple[str, int, int | None, int | None]
 
 
+def is_from_any(call: Call) -> bool:
+    return call[0] == "recv" and call[3] is None
+
+
 class Health(StrEnum):
     SOUND = "sound"
     TIMED_OUT = "timed out"

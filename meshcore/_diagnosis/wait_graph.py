@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 
-from meshcore._diagnosis.status import GroupStatus, Health, Status
+from meshcore._diagnosis.status import GroupStatus, Health, Status, is_from_any
 from meshcore._diagnosis.verdict import Evidence, Kind, Verdict
 
 _MOST_DESCRIBED = 6
@@ -137,7 +137,9 @@ def _partners(status: Status, known: Iterable[int]) -> set[int]:
         return set(known)
     if (group := status.group) and group.call:
         _, number, dst, src = group.call
-        return set(group.members) if number else {rank for rank in (dst, src) if rank is not None}
+        if number or is_from_any(group.call):
+            return set(group.members)
+        return {rank for rank in (dst, src) if rank is not None}
     return (
         {rank for g in status.groups.values() for rank in g.members} if status.in_torch else set()
     )
@@ -148,7 +150,9 @@ def _awaited(status: Status, others: list[Status]) -> list[int]:
         return []
     if status.agreement:
         found = [other for other in others if status.agreement.absent or other.has_ended]
-    elif status.hidden_wait:  # It may be any rank that waits for nobody.
+    elif status.hidden_wait or _receives_from_any(status):
+        # It may be any rank that waits for nobody.
+        others = [other for other in others if status.hidden_wait or other is not status]
         free = [other for other in others if not other.is_waiting]
         found = [other for other in free if not other.departure] or free or others
     elif (group_id := status.waits_in) and (group := status.group):
@@ -158,6 +162,10 @@ def _awaited(status: Status, others: list[Status]) -> list[int]:
     else:
         found = [other for other in others if other.silent or _is_behind_in_torch(other, status)]
     return [other.rank for other in found]
+
+
+def _receives_from_any(status: Status) -> bool:
+    return bool(status.group and status.group.call and is_from_any(status.group.call))
 
 
 def _is_behind(other: Status, rank: int, group_id: str, ours: GroupStatus) -> bool:

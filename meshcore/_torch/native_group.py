@@ -36,8 +36,13 @@ def configuration(parts: Sequence[Part]) -> str:
 @uses_private_names
 def assemble(parts: Sequence[Part], spec: GroupSpec, *, bind: bool) -> Any:
     """Do what c10d does for the backends that it makes itself. The first is the default."""
+    return attach_backends(
+        c10d().ProcessGroup(spec.store, spec.rank, spec.size), parts, spec, bind=bind
+    )
+
+
+def attach_backends(group: Any, parts: Sequence[Part], spec: GroupSpec, *, bind: bool) -> Any:
     module = c10d()
-    group = module.ProcessGroup(spec.store, spec.rank, spec.size)
     custom = module.ProcessGroup.BackendType.CUSTOM
     kinds = [module.Backend.backend_type_map.get(part.name, custom) for part in parts]
     group._set_default_backend(kinds[0])
@@ -48,7 +53,7 @@ def assemble(parts: Sequence[Part], spec: GroupSpec, *, bind: bool) -> Any:
             group._register_backend(torch.device(device_type), kind, part.backend)
     group._set_group_name(spec.name)
     group._set_group_desc(spec.description)
-    if _checks_for_nan():
+    if checks_for_nan():
         module.NanCheckHook.attach(group)
     return group
 
@@ -63,7 +68,7 @@ def with_debug_checks(native: Any, spec: GroupSpec) -> Any:
     return module._create_process_group_wrapper(native, *arguments)
 
 
-def _checks_for_nan() -> bool:
+def checks_for_nan() -> bool:
     return RELEASE >= (2, 14) and os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
 
 
@@ -71,7 +76,7 @@ def has_hooks() -> bool:
     """Whether a call that goes straight to a group's backend would slip past torch's checks."""
     module = c10d()
     detail = module.get_debug_level() == module.DebugLevel.DETAIL
-    return _MONITORS_ARE_HOOKS or detail or _checks_for_nan()
+    return _MONITORS_ARE_HOOKS or detail or checks_for_nan()
 
 
 @uses_private_names

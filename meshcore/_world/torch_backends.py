@@ -76,7 +76,7 @@ def _create(name: str, request: Any, given_options: object) -> Any:
     backend.start()
     if isinstance(backend, NativeBackend):
         return backend.connect(spec)
-    from meshcore._torch.python_group import for_c10d
+    from meshcore._torch.python.group import for_c10d
 
     connection = connect(backend, spec)
     assert isinstance(connection, PythonConnection)

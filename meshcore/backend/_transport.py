@@ -26,9 +26,11 @@ class Transport(ABC):
     finished its kernels before each call.
     """
 
-    #: Whether it notices members whose calls differ. Calls on empty tensors, which are otherwise
-    #: skipped, then reach it too: a message as it is, and a collective as a barrier.
+    #: Whether it notices members whose calls differ. A collective on empty tensors, which is
+    #: otherwise skipped, then reaches it as a barrier.
     compares_calls: bool = False
+    #: What `by_address` is asked for. A transport may add "reduce_scatter".
+    operations_by_address: frozenset[str] = frozenset({"all_reduce", "broadcast", "all_gather"})
 
     @abstractmethod
     def send(self, t: Tensor, dst: int, timeout: float) -> None:
@@ -60,6 +62,7 @@ class Transport(ABC):
             all_reduce: f(address, 0, nbytes, timeout)
             broadcast:  f(address, src, nbytes, timeout)
             all_gather: f(address of out, address of t, nbytes of t, timeout)
+            reduce_scatter: f(address of out, address of t, nbytes of out, timeout)
 
         One member may use it where another uses the method, so the two must meet. To leave a
         call to the method, it raises `NotImplementedError` before any traffic.

@@ -5,7 +5,7 @@ import importlib
 
 for name in (
     *("torch._dynamo", "pytest", "cloudpickle", "hypothesis", "support.ranks", "meshcore.testing"),
-    *("meshcore._mesh.mesh", "meshcore._torch.python_group", "meshcore_shm._transport"),
+    *("meshcore._mesh.mesh", "meshcore._torch.python.group", "meshcore_shm._transport"),
     "torch._inductor.compile_fx",
 ):
     importlib.import_module(name)

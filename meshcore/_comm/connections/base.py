@@ -12,7 +12,7 @@ from meshcore._comm.connections.cpu_side import CpuSide
 from meshcore._comm.staging import Staging
 from meshcore._diagnosis.status import Call
 from meshcore._util.threads import is_own_thread
-from meshcore.backend import Backend, GroupSpec
+from meshcore.backend import Backend, GroupSpec, Transport
 
 #: What `Transport.by_address` returns. On a native backend, tensors stand for the addresses.
 Direct = Callable[[Any, Any, int, float], None]
@@ -20,6 +20,10 @@ Direct = Callable[[Any, Any, int, float], None]
 
 class Connection(ABC):
     uses_addresses = False
+    #: What `direct` may be asked for.
+    direct_operations = Transport.operations_by_address
+    #: Whether messages match by tag, and can be received from any member.
+    matches_tags = False
     #: Whether calls return before they have run, and waiting for one orders the current stream.
     on_stream = False
     #: Whether each further stream that waits for a call is ordered too.
@@ -95,6 +99,10 @@ class Connection(ABC):
 
     def unfinished_call(self, older_than: float) -> Call | None:
         """The oldest call that has returned, but that the device has not finished."""
+        return None
+
+    def queued_collective(self) -> Call | None:
+        """The oldest in the `backlog`."""
         return None
 
     def device_backlog(self) -> tuple[Sequence[Call], Sequence[Call]]:

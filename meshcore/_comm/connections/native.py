@@ -15,7 +15,7 @@ from meshcore._diagnosis.status import Call
 from meshcore._torch import native_group
 from meshcore._util.serial_queue import SerialQueue
 from meshcore._util.signals import reraise_from_signal_handler
-from meshcore._util.threads import WAIT_SLICE, finishes
+from meshcore._util.threads import WAIT_SLICE
 from meshcore._util.wording import name_error
 from meshcore.backend import GroupSpec, NativeBackend
 from meshcore.errors import UnsupportedError
@@ -143,10 +143,11 @@ class NativeConnection(Connection):
                 return
 
     def _wait_aside(self, work: Any) -> None:
-        waited = self._waiter.submit(lambda: work.wait(self.timeout))
-        if not finishes(waited, self.timeout.total_seconds()):
+        waited = self._waiter.submit(work.wait, self.timeout)
+        if not waited.ends_within(self.seconds):
             raise TimeoutError
-        waited.result()
+        if waited.error:
+            raise waited.error
 
     def set_timeout(self, timeout: timedelta) -> None:
         try:
@@ -173,8 +174,8 @@ class NativeConnection(Connection):
     def close(self) -> None:
         if self._owned and self.group is not None:
             native_group.detach_monitors(self.group)
-        self._waiter.stop()
-        self._waiter.join(WAIT_SLICE)
+        self._waiter.background.stop()
+        self._waiter.background.join(WAIT_SLICE)
         self.group = self.native = self._calls = None
         super().close()
 

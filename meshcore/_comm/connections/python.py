@@ -1,6 +1,9 @@
 """What the connections over the two kinds of transport have in common."""
 
+import contextlib
 from abc import abstractmethod
+from collections.abc import Iterator
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -8,7 +11,12 @@ import torch
 
 from meshcore._comm.connections.base import Connection
 from meshcore._comm.derived.algorithms import Derived, Link
-from meshcore._comm.derived.reductions import ARITHMETIC
+from meshcore._comm.derived.reductions import ARITHMETIC, fold_apart
+from meshcore._comm.derived.sparse import SparseSum
+from meshcore._comm.staging import Staging
+from meshcore._diagnosis.status import Call, is_from_any
+from meshcore._torch.profiling import is_profiling, record_until_ended
+from meshcore._util.job import Job
 from meshcore.backend import Backend, GroupSpec, StreamTransport, Transport
 
 
@@ -46,6 +54,18 @@ class PythonConnection(Connection):
             return False
         return dtype is torch.uint8 if op is None else dtype in ARITHMETIC and op != "avg"
 
+    def start(self, call: Call, staging: Staging, async_op: bool) -> Any:
+        if not is_profiling():
+            return self._start(call, staging, async_op)
+        with record_until_ended(f"{self.backend.name}:{_event_name(call, staging)}") as prolong:
+            pending = self._start(call, staging, async_op)
+            if isinstance(pending, Job):
+                pending.when_ended(prolong())
+        return pending
+
+    @abstractmethod
+    def _start(self, call: Call, staging: Staging, async_op: bool) -> Any: ...
+
     def _run_or_derive(self, link: Link, last: Any, operation: str, *arguments: Any) -> None:
         """`last` is what the transport's methods take last: a timeout, or a stream."""
         dtype = next((a.dtype for a in arguments if isinstance(a, torch.Tensor)), torch.uint8)
@@ -56,19 +76,35 @@ class PythonConnection(Connection):
             derived = Derived(link, self.spec.rank, self.spec.size, self.spec.device)
             getattr(derived, operation)(*arguments)
 
+    @contextlib.contextmanager
+    def with_timeout(self, timeout: timedelta) -> Iterator[None]:
+        """For the calls that start in here."""
+        self.seconds = timeout.total_seconds()
+        try:
+            yield
+        finally:
+            self.seconds = self.timeout.total_seconds()
+
     def process_group(self, group: Any) -> Any:
-        from meshcore._torch.python_group import process_group
+        from meshcore._torch.python.group import process_group
 
         cpu = self.cpu_side.part if self.cpu_side else None
         return process_group(self.torch_side(group), self.backend.device_types, self.spec, cpu)
 
     def torch_side(self, group: Any) -> Any:
         """What torch's side of a transport needs from its `Group`."""
-        from meshcore._torch.python_group import Served
+        from meshcore._torch.python.operations import Served
 
-        calls = group.set_timeout, group.shutdown, group.abort
+        calls = group.set_timeout, self.with_timeout, fold_apart, group.shutdown, group.abort
         return Served(group.calls, self._works(group), *calls)
 
     @abstractmethod
     def _works(self, group: Any) -> Any:
         """Makes torch's `Work`s of the communicator's."""
+
+
+def _event_name(call: Call, staging: Staging) -> str:
+    """As Gloo calls it."""
+    if isinstance(staging, SparseSum):
+        return "sparse_all_reduce"
+    return "recvAnySource" if is_from_any(call) else call[0]

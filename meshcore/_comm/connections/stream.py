@@ -81,7 +81,7 @@ class StreamConnection(PythonConnection):
         self._ending = threading.Lock()
         self._ended = False
 
-    def start(self, call: Call, staging: Staging, async_op: bool) -> _Launch | None:
+    def _start(self, call: Call, staging: Staging, async_op: bool) -> _Launch | None:
         with self._launching:
             if call[1] or not async_op:
                 self._launch_batch()
@@ -168,10 +168,10 @@ class StreamConnection(PythonConnection):
             self._last = stream, launch.end
 
     def _works(self, group: Any) -> Any:
-        from meshcore._torch.python_work import StreamWorks
+        from meshcore._torch.python.work import StreamWorks
 
         follow = partial(self.follow, group)
-        return StreamWorks(pending_of, self.spec.device, follow, self.batching)
+        return StreamWorks(pending_of, follow, self.spec.device, self.batching)
 
     def unfinished_call(self, older_than: float) -> Call | None:
         mark = self._in_flight.oldest(older_than)

@@ -1,9 +1,9 @@
 """Connections over a `Transport`, whose blocking calls become ordered asynchronous ones."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,16 @@ import torch
 
 from meshcore._comm.connections.base import Direct
 from meshcore._comm.connections.python import PythonConnection
-from meshcore._comm.derived.framing import MESSAGE, CollectiveLink, Framing
+from meshcore._comm.derived.framing import Framing
+from meshcore._comm.derived.mailbox import UNLIMITED, CollectiveLink, Mailbox, Receive
 from meshcore._comm.staging import Staging
-from meshcore._comm.work import pending_of
+from meshcore._comm.work import Work, pending_of
 from meshcore._diagnosis.status import Call
+from meshcore._util.job import Job
 from meshcore._util.serial_queue import SerialQueue
-from meshcore._util.threads import WAIT_SLICE, ThreadPool, finishes
+from meshcore._util.threads import WAIT_SLICE, ThreadPool
 from meshcore.backend import Backend, GroupSpec, Transport
+from meshcore.errors import MismatchError
 
 # With these, `lowering` can do the rest, and collectives never need the pairs' message streams.
 _SELF_SUFFICIENT = (
@@ -27,6 +30,7 @@ _SELF_SUFFICIENT = (
     ("all_to_all", torch.uint8, None),
     ("all_reduce", torch.float32, "sum"),
 )
+_LOCAL_WORK: Call = ("wait", 0, None, None)
 
 
 class _Synchronized:
@@ -44,7 +48,7 @@ class _Synchronized:
 
 
 class TransportConnection(PythonConnection):
-    uses_addresses = True
+    uses_addresses = matches_tags = True
 
     def __init__(self, backend: Backend, spec: GroupSpec, transport: Transport) -> None:
         super().__init__(backend, spec, transport)
@@ -53,37 +57,69 @@ class TransportConnection(PythonConnection):
         if self._has_streams:
             self._transport = _Synchronized(transport, self._synchronize)
         self.compares_calls = transport.compares_calls
+        self.direct_operations = transport.operations_by_address
         self.derives = not all(self.is_native(*needed) for needed in _SELF_SUFFICIENT)
-        self._framing = Framing(self._transport, spec.size) if self.derives else None
+        self._framing = Framing(self._transport, spec.device, "cpu" in backend.device_types)
+        others = [member for member in range(spec.size) if member != spec.rank]
+        self._mailbox = Mailbox(self._framing, others, self.bind_own_thread, self._wrong_size)
         self._collectives = SerialQueue("collectives")
         self.backlog = self._collectives.unfinished
-        # A queue for each direction of each pair, so that no message waits behind another pair's.
+        # A queue for each peer, so that no message waits behind another pair's.
         self._sends: dict[int, SerialQueue] = defaultdict(lambda: SerialQueue("send"))
-        self._receives: dict[int, SerialQueue] = defaultdict(lambda: SerialQueue("recv"))
         self._callbacks = ThreadPool("callbacks")
         self._ended = False
 
-    def _issue(self, operation: str, *arguments: Any) -> None:
-        seconds = self.seconds
-        if self._framing is None:
-            getattr(self._transport, operation)(*arguments, seconds)
-            return
-        deadline = time.monotonic() + seconds
-        if operation in ("send", "recv"):
-            getattr(self._framing, operation)(MESSAGE, *arguments, deadline)
-        else:
-            link = CollectiveLink(self._framing, deadline)
+    def _issue(self, seconds: float, operation: str, *arguments: Any) -> None:
+        if self.derives:
+            link = CollectiveLink(self._framing, self._mailbox, time.monotonic() + seconds)
             self._run_or_derive(link, seconds, operation, *arguments)
+        else:
+            getattr(self._transport, operation)(*arguments, seconds)
 
-    def start(self, call: Call, staging: Staging, async_op: bool) -> Future[None] | None:
-        queue = self._collectives if call[1] else self._queue_of(call)
+    def _send(self, tag: int, operation: str, data: torch.Tensor, dst: int) -> None:
+        """As on Gloo, a message's timeout runs from when somebody waits for it."""
+        queue = self._sends.get(dst)
+        seconds = UNLIMITED if queue and queue.background.is_current() else self.seconds
+        self._framing.send(data, dst, tag, time.monotonic() + seconds)
+
+    def _start(self, call: Call, staging: Staging, async_op: bool) -> Job | None:
+        if call[1]:
+            queue, issue = self._collectives, partial(self._issue, self.seconds)
+        elif call[2] is not None:
+            queue, issue = self._sends[call[2]], partial(self._send, staging.tag or 0)
+        else:
+            return self._post(call, staging, async_op) if staging.step else None
         if async_op or queue.unfinished:
             self._synchronize()
-            return queue.submit(lambda: self._run_queued(call, staging))
-        staging.run(self._issue)
+            return queue.submit(self._run_queued, call, staging, issue)
+        staging.run(issue)
         if staging:
             staging.finish()
         return None
+
+    def _post(self, call: Call, staging: Staging, async_op: bool) -> Receive:
+        self._synchronize()
+        tag = staging.tag
+        finish = partial(self._finish, staging) if staging or self._has_streams else None
+        receive = Receive(staging.step[1], call[3], tag or 0, tag is None, finish)
+        if async_op:
+            receive.when_ended(partial(self._note_end, call, receive))
+        return self._mailbox.post(receive, async_op)
+
+    def _finish(self, staging: Staging) -> None:
+        staging.finish()
+        self._synchronize()
+
+    def _note_end(self, call: Call, job: Job) -> None:
+        if job.error and not self._ended:
+            self.failure = self.failure or (call, job.error)
+
+    def follow(self, group: Any, job: Callable[[], object]) -> Work:
+        """Queue local work on the results of the collectives so far."""
+        staging = Staging()
+        staging.step = ("wait",)
+        queued = self._collectives.submit(self._run_queued, _LOCAL_WORK, staging, lambda _: job())
+        return Work(group, (_LOCAL_WORK, queued))
 
     def direct(
         self, operation: str, dtype: torch.dtype, op: str | None, current: Callable[[], Any]
@@ -91,37 +127,53 @@ class TransportConnection(PythonConnection):
         direct = self._plain.by_address(operation, dtype, op)
         return partial(self._transport.call, direct) if direct and self._has_streams else direct
 
-    def wait(self, call: Call, pending: Future[None]) -> None:
-        self._queue_of(call).run_until(pending)
-        while not finishes(pending, WAIT_SLICE):
-            pass
-        pending.result()
+    def wait(self, call: Call, pending: Job) -> None:
+        if type(pending) is Receive:
+            self._mailbox.wait(pending, time.monotonic() + self.seconds)
+            return
+        is_send = call[2] is not None
+        (self._sends[call[2]] if call[2] is not None else self._collectives).run_until(pending)
+        if not (pending.ended or pending.ends_within(self.seconds if is_send else math.inf)):
+            raise TimeoutError
+        if pending.error:
+            raise pending.error
+
+    def queued_collective(self) -> Call | None:
+        calls = (arguments[0] for _, _, arguments in self._collectives.unfinished.copy())
+        return next((call for call in calls if call[1]), None)
+
+    def _hasten(self) -> None:
+        if self._collectives.unfinished:
+            self._collectives.background.wake()
 
     def _works(self, group: Any) -> Any:
-        from meshcore._torch.python_work import HostWorks
+        from meshcore._torch.python.work import HostWorks
 
-        return HostWorks(pending_of, self._callbacks, self._synchronize)
+        return HostWorks(pending_of, partial(self.follow, group), self._hasten, self._callbacks)
 
-    def _queue_of(self, call: Call) -> SerialQueue:
-        _, _, dst, src = call
-        if src is not None:
-            return self._receives[src]
-        return self._collectives if dst is None else self._sends[dst]
-
-    def _run_queued(self, call: Call, staging: Staging) -> None:
+    def _run_queued(self, call: Call, staging: Staging, issue: Callable[..., None]) -> None:
         if self.failure:
             raise self.failure[1]
         if self._ended:
             raise ConnectionAbortedError("the group was closed")
         self.bind_own_thread()
         try:
-            staging.run(self._issue)
-            staging.finish()
+            staging.run(issue)
+            if staging:
+                staging.finish()
         except BaseException as error:
             if not self._ended:
                 self.failure = self.failure or (call, error)
             raise
         self._synchronize()
+
+    def _wrong_size(self, src: int, sent: int, expected: int) -> Exception:
+        pair = self.spec.ranks[src], self.spec.ranks[self.spec.rank]
+        text = f"rank {pair[0]} sends {sent} bytes to rank {pair[1]}, which expects {expected}"
+        if not self.compares_calls:
+            return RuntimeError(text)
+        cure = "Both must agree on the size and the dtype of what passes between them."
+        return MismatchError(f"  {text}.\n{cure}", ranks=pair)
 
     def _synchronize(self) -> None:
         if self._has_streams:
@@ -129,26 +181,30 @@ class TransportConnection(PythonConnection):
             torch.accelerator.current_stream(self.spec.device).synchronize()
 
     def shutdown(self) -> None:
-        for queue in (self._collectives, *self._sends.values()):
+        deadline = time.monotonic() + self.seconds
+        for queue in self._queues():
             if queue.unfinished:
-                queue.submit(lambda: None).result()
+                left = math.inf if queue is self._collectives else deadline - time.monotonic()
+                if not queue.submit(lambda call: None, _LOCAL_WORK).ends_within(left):
+                    self.abort()
         self._end(self._plain.close)
 
     def abort(self) -> None:
         self._end(self._plain.abort)
 
     def close(self) -> None:
-        for queue in self._queues():
-            queue.join(WAIT_SLICE)
+        for thread in (*(queue.background for queue in self._queues()), *self._mailbox.readers()):
+            thread.join(WAIT_SLICE)
         self._callbacks.close()
         super().close()
 
     def _queues(self) -> list[SerialQueue]:
-        return [self._collectives, *self._sends.values(), *self._receives.values()]
+        return [self._collectives, *self._sends.values()]
 
     def _end(self, end_transport: Callable[[], None]) -> None:
         if not self._ended:
             self._ended = True
             for queue in self._queues():
-                queue.stop()
+                queue.background.stop()
+            self._mailbox.stop()
             end_transport()

@@ -8,11 +8,12 @@ from meshcore.errors import MeshError
 
 
 @dataclasses.dataclass
-class _RefusingCommunicator:
+class _RefusingCalls:
     rank: int
     size: int
     label: str
     backend: str = "fake"
+    collectives: int = 0
 
     def __getattr__(self, operation: str) -> NoReturn:
         raise MeshError(
@@ -25,5 +26,5 @@ class UnusedConnection(TransportConnection):
     """torch's calls are refused before they start, so that the group does not count as failed."""
 
     def torch_side(self, group: Any) -> Any:
-        comm = _RefusingCommunicator(self.spec.rank, self.spec.size, group.label)
-        return dataclasses.replace(super().torch_side(group), comm=comm)
+        calls = _RefusingCalls(self.spec.rank, self.spec.size, group.label)
+        return dataclasses.replace(super().torch_side(group), calls=calls)

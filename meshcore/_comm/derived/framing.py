@@ -1,22 +1,18 @@
-"""Two ordered streams over a transport's one: users' messages, and derived collectives'.
+"""`Framing`: a header before each message, so that a receiver can read what it did not ask for."""
 
-Without it, a receive posted ahead of time would swallow part of a later collective.
-"""
-
-import contextlib
+import struct
 import threading
 import time
-from collections import deque
-from dataclasses import dataclass
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from meshcore.backend import Transport
 
-MESSAGE, COLLECTIVE = 0, 1
-
-_HEADER_BYTES = 16
+#: A mark, whether the data is on the CPU, its tag, and its size.
+_HEADER = struct.Struct("<3s?iq")
+_MARK = b"msg"
 
 
 def time_left(deadline: float) -> float:
@@ -26,86 +22,54 @@ def time_left(deadline: float) -> float:
     return left
 
 
-class _Peer:
+class _Header:
+    """One direction of one pair uses it again and again."""
+
     def __init__(self) -> None:
-        self.sending = threading.Lock()
-        self.changed = threading.Condition()
-        self.being_read = False
-        #: By stream, what was read on the way to a frame of the other stream.
-        self.early: tuple[deque[Tensor], deque[Tensor]] = (deque(), deque())
+        self.in_use = threading.Lock()
+        self.memory = bytearray(_HEADER.size)
+        with torch.inference_mode(False):
+            self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
 
 
 class Framing:
-    def __init__(self, transport: Transport, size: int) -> None:
-        self._transport = transport
-        self._peers = [_Peer() for _ in range(size)]
+    def __init__(self, transport: Transport, device: torch.device, takes_cpu: bool) -> None:
+        self._transport, self._device, self._takes_cpu = transport, device, takes_cpu
+        self._outgoing: dict[int, _Header] = {}
+        self._incoming: dict[int, _Header] = defaultdict(_Header)
 
-    def send(self, stream: int, data: Tensor, dst: int, deadline: float) -> None:
-        header = torch.tensor([stream, data.numel()], dtype=torch.int64, device="cpu")
-        sending = self._peers[dst].sending
-        if not sending.acquire(timeout=time_left(deadline)):
+    def send(self, data: Tensor, dst: int, tag: int, deadline: float) -> None:
+        header = self._outgoing.get(dst) or self._outgoing.setdefault(dst, _Header())
+        if not header.in_use.acquire(True, time_left(deadline)):
             raise TimeoutError
         try:
-            self._transport.send(header.view(torch.uint8).to(data.device), dst, time_left(deadline))
-            self._transport.send(data, dst, time_left(deadline))
+            _HEADER.pack_into(header.memory, 0, _MARK, data.is_cpu, tag, size := data.nbytes)
+            packed = header.tensor if self._takes_cpu else header.tensor.to(self._device)
+            self._transport.send(packed, dst, time_left(deadline))
+            if size:
+                self._transport.send(data, dst, time_left(deadline))
         finally:
-            sending.release()
+            header.in_use.release()
 
-    def recv(self, stream: int, data: Tensor, src: int, deadline: float) -> None:
-        peer = self._peers[src]
-        while True:
-            with peer.changed:
-                while peer.being_read and not peer.early[stream]:
-                    peer.changed.wait(time_left(deadline))
-                if peer.early[stream]:
-                    frame = peer.early[stream].popleft()
-                    _check_size(frame.numel(), data, src)
-                    data.copy_(frame)
-                    return
-                peer.being_read = True
-            try:
-                if self._read_frame(stream, data, src, deadline):
-                    return
-            finally:
-                with peer.changed:
-                    peer.being_read = False
-                    peer.changed.notify_all()
-
-    def _read_frame(self, stream: int, data: Tensor, src: int, deadline: float) -> bool:
-        """Read the next frame, and say whether it was the one for `data`."""
-        header = data.new_full((_HEADER_BYTES,), 0xFF)
-        self._transport.recv(header, src, time_left(deadline))
-        found, size = header.cpu().view(torch.int64).tolist()
-        if found not in (MESSAGE, COLLECTIVE) or size <= 0:
+    def read_header(self, src: int, deadline: float) -> tuple[int, int, bool]:
+        """The next message's tag and size, and whether it is on the CPU. `read` must follow."""
+        header = self._incoming[src]
+        header.memory[0] = 0
+        packed = header.tensor if self._takes_cpu else header.tensor.to(self._device)
+        self._transport.recv(packed, src, time_left(deadline))
+        if packed is not header.tensor:
+            header.tensor.copy_(packed)
+        mark, on_cpu, tag, size = _HEADER.unpack(header.memory)
+        if mark != _MARK or size < 0:
             raise RuntimeError(
                 f"the transport damaged or reordered a message from member {src}: "
-                f"its header reads {(found, size)}"
+                f"its header reads {header.memory.hex()}"
             )
-        if found == stream:
-            _check_size(size, data, src)
+        return tag, size, on_cpu
+
+    def read(self, data: Tensor, src: int, deadline: float) -> None:
+        if data.nbytes:
             self._transport.recv(data, src, time_left(deadline))
-            return True
-        frame = data.new_empty(size)
-        self._transport.recv(frame, src, time_left(deadline))
-        self._peers[src].early[found].append(frame)
-        return False
 
-
-@dataclass(frozen=True, slots=True)
-class CollectiveLink:
-    """What one derived collective moves its bytes through."""
-
-    framing: Framing
-    deadline: float
-    together = contextlib.nullcontext
-
-    def send(self, t: Tensor, dst: int) -> None:
-        self.framing.send(COLLECTIVE, t, dst, self.deadline)
-
-    def recv(self, t: Tensor, src: int) -> None:
-        self.framing.recv(COLLECTIVE, t, src, self.deadline)
-
-
-def _check_size(size: int, data: Tensor, src: int) -> None:
-    if size != data.numel():
-        raise RuntimeError(f"member {src} sent {size} bytes where {data.numel()} were expected")
+    def blank(self, size: int, on_cpu: bool) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device="cpu" if on_cpu else self._device)

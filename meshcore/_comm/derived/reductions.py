@@ -1,6 +1,6 @@
 """What each reduction means for each dtype, and how to say it in terms of another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +91,14 @@ def fold(parts: Tensor, op: str) -> Tensor:
     for part in others:
         combine(total, part, op)
     return total
+
+
+def fold_apart(parts: Sequence[Tensor], op: object) -> Tensor:
+    """Reduce tensors into a new one."""
+    name, total = as_reduction(op, parts[0].dtype)[0], parts[0].detach().clone()
+    for part in parts[1:]:
+        combine(total, part.detach(), "sum" if name == "avg" else name)
+    return total.div_(len(parts)) if name == "avg" else total
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,10 @@ _AT_ONCE = range(64)  # Polls before the first look at the clock.
 def complete(
     request: Any, timeout: float, closed: threading.Event, *buffers: object, status: Any = None
 ) -> float:
-    """Poll a request, and say how long that took. Ctrl-C, the timeout and `closed` end the wait."""
+    """Poll a request, and say how long that took. Ctrl-C, the timeout and `closed` end the wait.
+
+    Only a receive has a `status`.
+    """
     try:
         for _ in _AT_ONCE:
             if request.Test(status):
@@ -32,6 +35,13 @@ def complete(
                 raise TimeoutError
             time.sleep(min(waited / 1000, _LONGEST_SLEEP))
     except BaseException:
-        _runtime.abandoned.append((request, buffers))
+        # A receive from any member leaves the others' streams being read until the group closes.
+        if not (status is not None and closed.is_set() and _cancel(request)):
+            _runtime.abandoned.append((request, buffers))
         raise
     return waited
+
+
+def _cancel(receive: Any) -> bool:
+    receive.Cancel()
+    return any(receive.Test() for _ in _AT_ONCE)

@@ -21,6 +21,7 @@ class _Closed:
 
 class ShmTransport(Transport):
     compares_calls = True
+    operations_by_address = Transport.operations_by_address | {"reduce_scatter"}
 
     def __init__(self, spec: GroupSpec, segment: Segment) -> None:
         crowded = spec.size > (os.cpu_count() or 1)

@@ -1,0 +1,24 @@
+"""Events for `torch.profiler`, which c10d records only for calls that are made in C++."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch.autograd import profiler
+
+#: It is asked in every call, and this costs a third of torch's own function.
+is_profiling: Callable[[], bool] = partial(getattr, profiler, "_is_profiler_enabled")
+
+
+@contextlib.contextmanager
+def record_until_ended(name: str) -> Iterator[Callable[[], Callable[[], None]]]:
+    """The event ends with the block, unless that calls the function, which gives what ends it."""
+
+    def prolong() -> Callable[[], None]:
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        event._call_end_callbacks_on_future(ended)
+        return partial(ended.set_result, None)
+
+    with profiler.record_function(name) as event:
+        yield prolong

@@ -1,0 +1,47 @@
+"""`ProcessGroup`'s short forms, such as `broadcast(t, root=0)`, put as its long ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+_FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
+
+
+@dataclass(frozen=True)
+class Signature:
+    #: The class of the long form's last argument.
+    options: type
+    #: For each argument before that, how many lists deep its tensors lie. Splits count as 0.
+    depths: Sequence[int]
+    #: What the short form takes in place of the options, before its timeout.
+    settings: Sequence[str] = ()
+
+    def long_form(self, arguments: Sequence[Any], named: dict[str, Any]) -> tuple[Any, ...]:
+        count, options = len(self.depths), named.pop("opts", None)
+        settings = {name: named.pop(name) for name in _FIELDS if name in named}
+        # The forms differ in their names, but outputs come before inputs, and splits last.
+        order = sorted(named, key=lambda name: ("split" in name, not name.startswith("out")))
+        given = [*arguments, *(named[name] for name in order)]
+        if len(given) > count and isinstance(given[-1], self.options):
+            options = given.pop()
+        names = (*self.settings, "timeout")
+        if not count <= len(given) <= count + len(names):
+            raise TypeError(f"Expected {count} arguments and then options, got {len(given)}.")
+        options = options or self.options()
+        for name, value in (settings | dict(zip(names, given[count:], strict=False))).items():
+            if value is not None:
+                setattr(options, _FIELDS[name], value)
+        return *map(_nested, given, self.depths), options
+
+
+def _nested(value: Any, depth: int) -> Any:
+    inner = value
+    while depth and not isinstance(inner, Tensor):
+        if not inner:
+            return value
+        inner, depth = inner[0], depth - 1
+    for _ in range(depth):
+        value = [value]
+    return value

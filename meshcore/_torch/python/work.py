@@ -1,0 +1,155 @@
+"""c10d's `Work` for the calls of a meshcore group."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshcore._torch.compat import c10d
+from meshcore._torch.python import callers
+from meshcore._util.threads import ThreadPool
+from meshcore.errors import CommError, MismatchError
+
+_c10d = c10d()
+
+FAILURES = (CommError, MismatchError)
+
+
+def as_on_gloo(failure: Exception) -> None:
+    """Scripts catch `RuntimeError` around torch's calls, so a failure becomes one as well."""
+    if not isinstance(failure, RuntimeError):
+        failure.__class__ = _with_runtime_error(type(failure))
+
+
+@cache
+def _with_runtime_error(kind: type[Exception]) -> type[Exception]:
+    def __reduce__(self: Exception) -> Any:  # noqa: N807
+        return kind, self.args, vars(self)
+
+    members = {"__module__": kind.__module__, "__reduce__": __reduce__}
+    return type(kind.__name__, (kind, RuntimeError), members)
+
+
+@dataclass(frozen=True)
+class Works:
+    #: For a meshcore `Work`, what its calls wait for. Each of those has `done()`.
+    pending_of: Callable[[Any], list[Any]]
+    #: Runs a job after the group's collectives so far, and returns a meshcore `Work`.
+    follow: Callable[[Callable[[], object]], Any]
+
+
+@dataclass(frozen=True)
+class HostWorks(Works):
+    """For a transport whose calls block, and so run on threads."""
+
+    #: Starts the queued collectives now, since their caller will not wait for them.
+    hasten: Callable[[], None]
+    callbacks: ThreadPool
+
+    def make(self, works: Sequence[Any], result: list[Tensor]) -> Any:
+        work = _HostWork()
+        work.maker, work.works, work.tensors = self, works, result
+        return work
+
+    def message(self, coalescing: bool) -> AbstractContextManager[None]:
+        return _NOTHING
+
+
+@dataclass(frozen=True)
+class StreamWorks(Works):
+    """For a transport whose calls are enqueued on a stream."""
+
+    device: torch.device
+    #: Holds messages back, to go in one group with the next.
+    batching: Callable[[], AbstractContextManager[None]]
+
+    def make(self, works: Sequence[Any], result: list[Tensor]) -> Any:
+        work = _StreamWork()
+        work.maker, work.works, work.tensors = self, works, result
+        return work
+
+    def message(self, coalescing: bool) -> AbstractContextManager[None]:
+        return self.batching() if coalescing or callers.batch_goes_on() else _NOTHING
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
+    """It has no `__init__`, which would double what it costs to make."""
+
+    maker: Works
+    #: meshcore's. A call that has already ended gives None.
+    works: Sequence[Any]
+    tensors: list[Tensor]
+    #: For a receive: what has its sender as `src`.
+    receive: Any = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            self._await_end(timeout.total_seconds())
+        for work in self.works:
+            if work is not None:
+                try:
+                    work.wait()
+                except FAILURES as failure:
+                    as_on_gloo(failure)
+                    raise
+        return True
+
+    def _await_end(self, seconds: float) -> None:
+        began = time.monotonic()
+        while self._running():
+            if (waited := time.monotonic() - began) >= seconds:
+                raise RuntimeError(f"The operation timed out: it had {seconds:g} s to end.")
+            time.sleep(min(waited / 8, 0.01))
+
+    def is_completed(self) -> bool:
+        return not self._running() and self.wait()
+
+    def _running(self) -> list[Any]:
+        pending_of = self.maker.pending_of
+        return [p for work in self.works if work for p in pending_of(work) if not p.done()]
+
+    def result(self) -> list[Tensor]:
+        return self.tensors
+
+    def _source_rank(self) -> int:
+        return int(super()._source_rank() if self.receive is None else self.receive.src)
+
+    source_rank = _source_rank
+
+
+class _HostWork(_Work):
+    maker: HostWorks
+
+    def get_future(self) -> Any:
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        # Raising in a callback is the only way to give C++ callers, such as DDP, a failed future.
+        future = ended.then(lambda _: self.wait() and self.tensors)
+        if running := self._running():
+            # Not on the queue's thread: a callback may await another collective, as PowerSGD's do.
+            running[-1].when_ended(
+                partial(self.maker.callbacks.submit, lambda: ended.set_result(None))
+            )
+            self.maker.hasten()
+        else:
+            ended.set_result(None)
+        return future
+
+
+class _StreamWork(_Work):
+    maker: StreamWorks
+
+    def get_future(self) -> Any:
+        """Like NCCL's, it is complete at once, and makes its users' streams wait."""
+        future: Any = torch.futures.Future(devices=[self.maker.device])
+        self.maker.follow(partial(future.set_result, self.tensors))
+        return future

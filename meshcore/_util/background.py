@@ -1,0 +1,63 @@
+"""`Background`: a thread for work that its caller may well end up doing itself."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+from meshcore._util.threads import NAME_PREFIX, join_threads
+
+#: The longest that work waits to begin, if its caller had been doing such work itself. It may wait
+#: as long for the GIL anyway.
+_POLL_INTERVAL = 0.005
+_POLLS = 4
+
+
+class Background:
+    """Calls `run` while `is_due`. Its thread starts with the first request.
+
+    Many calls are awaited as soon as they are made, and waking a thread would cost more than they
+    do. So their caller does the work, and sets `caller_ran`. The thread then only polls.
+    """
+
+    def __init__(self, name: str, is_due: Callable[[], object], run: Callable[[], None]) -> None:
+        self.caller_ran = False
+        self._is_due, self._run = is_due, run
+        self._calls: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=NAME_PREFIX + name, daemon=True)
+        self._starting = threading.Lock()
+        #: While this is above 0, the thread needs no waking.
+        self._polls_left = 0
+
+    def request(self) -> None:
+        """Work is due, which the caller may yet do."""
+        if not self._polls_left:
+            self.wake()
+
+    def wake(self) -> None:
+        with self._starting:
+            if self._thread.ident is None:
+                self._thread.start()
+        self._calls.put(True)
+
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
+    def stop(self) -> None:
+        """End the thread, after one more `run`."""
+        self._calls.put(False)
+
+    def join(self, seconds: float) -> None:
+        join_threads([self._thread], seconds)
+
+    def _serve(self) -> None:
+        going_on = True
+        while going_on:
+            try:
+                going_on = self._calls.get(timeout=_POLL_INTERVAL if self._polls_left else None)
+            except queue.Empty:
+                going_on = True
+            self._polls_left = _POLLS if self.caller_ran else max(self._polls_left - 1, 0)
+            self.caller_ran = False
+            if self._is_due() or not going_on:
+                self._polls_left = 0
+                self._run()
