@@ -225,7 +225,7 @@ class Mailbox:
         receive.end()
 
     def _give_up(self, src: int, error: BaseException) -> None:
-        """A receive from any member goes on while one is left, since senders may leave when done."""
+        """A receive from any member goes on while one is left: senders may leave when done."""
         with self._lock:
             self._peers[src].error = self._peers[src].error or error
             none_left = all(peer.error for peer in self._peers.values())

@@ -47,9 +47,13 @@ class _Backend(Operations, torch._C._distributed_c10d.Backend):  # type: ignore[
 class _Group(Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc]
     """Calls from Python do not pass through C++."""
 
-    def __init__(self, served: Served, spec: GroupSpec) -> None:
-        _c10d.ProcessGroup.__init__(self, spec.store, served.calls.rank, served.calls.size)
+    def __init__(self, served: Served) -> None:
+        _c10d.ProcessGroup.__init__(self, served.calls.rank, served.calls.size)
         self.serve(served)
+
+    def get_group_store(self) -> Any:
+        """A subclass cannot pass one to the constructor."""
+        return _c10d._get_process_group_store(self)
 
     def route_cpu_tensors(self, group: Any) -> None:
         """Do by hand what c10d's dispatcher does for a group with two backends."""
@@ -63,7 +67,7 @@ class _GroupWithBackend(_Group):
     """From 2.14."""
 
     def __init__(self, served: Served, parts: list[Part], spec: GroupSpec) -> None:
-        super().__init__(served, spec)
+        super().__init__(served)
         attach_backends(self, parts, spec, bind=False)
         self._ordinary = assemble(parts, spec, bind=False)
 
@@ -85,7 +89,7 @@ class _GroupAlone(_Group):
     """Before 2.14 it has no backend, and stands in for one."""
 
     def __init__(self, served: Served, device_types: Sequence[str], spec: GroupSpec) -> None:
-        super().__init__(served, spec)
+        super().__init__(served)
         self._devices = list(map(torch.device, device_types))
         self._name = spec.name
         self._description = spec.description
