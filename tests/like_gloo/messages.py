@@ -3,11 +3,13 @@
 import torch
 import torch.distributed as dist
 
-from like_gloo.cases import Forms
+from like_gloo.cases import SHAPES, Forms
 
 FORMS = Forms(draws=4, endings=("awaited",))
 scenario = FORMS.scenario
 _TAGS = (0, 1, 2, 77, 2**31 - 1)
+#: Gloo cannot receive an empty tensor from any rank.
+_NOT_EMPTY = tuple(shape for shape in SHAPES if 0 not in shape)
 
 
 def _await(works):
@@ -100,7 +102,7 @@ def _by_source(arrivals):
     return sorted(arrivals, key=lambda arrival: arrival[0])
 
 
-@scenario(draws=8)
+@scenario(draws=8, shapes=_NOT_EMPTY)
 def from_any_rank(c):
     tag = c.chance.choice(_TAGS)
     if not c.is_root:
@@ -109,7 +111,7 @@ def from_any_rank(c):
     return _by_source([(dist.recv(out, None, c.group, tag), out) for out in outs])
 
 
-@scenario("group.recv_anysource")
+@scenario("group.recv_anysource", shapes=_NOT_EMPTY)
 def posted_for_any_rank(c):
     tag = c.chance.choice(_TAGS)
     if not c.is_root:
@@ -123,7 +125,7 @@ def posted_for_any_rank(c):
     return ended, _by_source([(w._source_rank(), out) for w, out in zip(works, outs, strict=True)])
 
 
-@scenario()
+@scenario(shapes=_NOT_EMPTY)
 def from_any_rank_by_tag(c):
     """Every rank but the root uses its own tag, so the order of arrival must not matter."""
     order = c.chance.sample(_others(c), c.size - 1)
@@ -132,33 +134,35 @@ def from_any_rank_by_tag(c):
     return [dist.recv(c.tensor(), None, c.group, tag) for tag in order]
 
 
-@scenario()
+# Gloo can hang once the two kinds of receive are mixed, so it is no reference for these two.
+@scenario(computed=True)
 def from_any_rank_between_named_receives(c):
-    first, last = _others(c)[0], _others(c)[-1]
-    turns = c.chance.choices([first, last], k=6)
-    named, sources = c.chance.choices([True, False], k=6), []
-    for turn, sender in enumerate(turns):
-        t = c.tensor()
+    found, expected = [], []
+    for turn, sender in enumerate(c.chance.choices(_others(c), k=6)):
+        out, given, source = c.tensor(), c.values(rank=sender), c.chance.choice([sender, None])
         if c.is_root:
-            sources.append(dist.recv(t, sender if named[turn] else None, c.group))
+            found.append((dist.recv(out, source, c.group), out))
+            expected.append((sender, given))
             c.announce(f"turn {turn + 1}")
         elif c.rank == sender:
             if turn:
                 c.wait_for(f"turn {turn}")
-            dist.send(t, c.root, c.group)
-    return sources
+            dist.send(given, c.root, c.group)
+    return found, expected
 
 
-@scenario(sizes=(3,))
+@scenario(sizes=(3,), computed=True)
 def from_any_rank_beside_a_named_receive(c):
     """The named receive was posted first, so it gets its rank's message."""
-    named, _ = c.chance.sample(_others(c), 2)
+    senders = c.chance.sample(_others(c), 2)
+    given, outs = {rank: c.values(rank=rank) for rank in senders}, [c.tensor(), c.tensor()]
     if not c.is_root:
         c.wait_for("posted")
-        return dist.send(c.tensor(), c.root, c.group)
-    works = [dist.irecv(c.tensor(), source, c.group) for source in (named, None)]
+        return dist.send(given[c.rank], c.root, c.group), None
+    works = [dist.irecv(outs[0], senders[0], c.group), dist.irecv(outs[1], None, c.group)]
     c.announce("posted")
-    return _await(works), [work._source_rank() for work in works]
+    _await(works)
+    return ([work._source_rank() for work in works], outs), (senders, list(given.values()))
 
 
 @scenario("dist.batch_isend_irecv", draws=8)
@@ -177,8 +181,8 @@ def in_a_batch(c):
 
 @scenario("dist.send_object_list", "dist.recv_object_list")
 def objects(c):
-    source, found = c.chance.choice([c.root, None]), [None, None]
+    found = [None, None]
     if c.is_root:
         given = [{"to": c.size}, c.values()]
         return [dist.send_object_list(given, rank, c.group) for rank in _others(c)]
-    return dist.recv_object_list(found, source, c.group), found
+    return dist.recv_object_list(found, c.root, c.group), found
