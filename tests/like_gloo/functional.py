@@ -6,7 +6,7 @@ import torch.distributed._functional_collectives as funcol
 from like_gloo.cases import DTYPES, FLOATS, LAYOUTS, Forms
 
 _SHAPES = ((1,), (7,), (2, 3), (3, 1, 2), (0,), (40, 33))
-FORMS = Forms(draws=4, shapes=_SHAPES, dtypes=DTYPES[:-1], endings=("awaited",))
+FORMS = Forms(draws=4, sizes=(2,), shapes=_SHAPES, dtypes=DTYPES[:-1], endings=("awaited",))
 form = FORMS.calling
 _WITH_GRADIENTS = {"dtypes": FLOATS, "contexts": ("requires_grad",), "draws": 3}
 _WITHOUT = {"contexts": ("plain", "inference")}

@@ -134,35 +134,31 @@ def from_any_rank_by_tag(c):
     return [dist.recv(c.tensor(), None, c.group, tag) for tag in order]
 
 
-# Gloo can hang once the two kinds of receive are mixed, so it is no reference for these two.
-@scenario(computed=True)
+@scenario(shapes=_NOT_EMPTY)
 def from_any_rank_between_named_receives(c):
-    found, expected = [], []
+    sources = []
     for turn, sender in enumerate(c.chance.choices(_others(c), k=6)):
-        out, given, source = c.tensor(), c.values(rank=sender), c.chance.choice([sender, None])
+        t, source = c.tensor(), c.chance.choice([sender, None])
         if c.is_root:
-            found.append((dist.recv(out, source, c.group), out))
-            expected.append((sender, given))
+            sources.append(dist.recv(t, source, c.group))
             c.announce(f"turn {turn + 1}")
         elif c.rank == sender:
             if turn:
                 c.wait_for(f"turn {turn}")
-            dist.send(given, c.root, c.group)
-    return found, expected
+            dist.send(t, c.root, c.group)
+    return sources
 
 
-@scenario(sizes=(3,), computed=True)
+@scenario(sizes=(3,), shapes=_NOT_EMPTY)
 def from_any_rank_beside_a_named_receive(c):
     """The named receive was posted first, so it gets its rank's message."""
-    senders = c.chance.sample(_others(c), 2)
-    given, outs = {rank: c.values(rank=rank) for rank in senders}, [c.tensor(), c.tensor()]
+    named = c.chance.choice(_others(c))
     if not c.is_root:
         c.wait_for("posted")
-        return dist.send(given[c.rank], c.root, c.group), None
-    works = [dist.irecv(outs[0], senders[0], c.group), dist.irecv(outs[1], None, c.group)]
+        return dist.send(c.tensor(), c.root, c.group)
+    works = [dist.irecv(c.tensor(), source, c.group) for source in (named, None)]
     c.announce("posted")
-    _await(works)
-    return ([work._source_rank() for work in works], outs), (senders, list(given.values()))
+    return _await(works), [work._source_rank() for work in works]
 
 
 @scenario("dist.batch_isend_irecv", draws=8)

@@ -3,7 +3,7 @@
 from like_gloo.cases import DTYPES, TIMEOUT, UNRECORDED, WITH_ROWS, Forms
 
 # torch.distributed views complex tensors as real ones before it calls these.
-FORMS = Forms(draws=6, dtypes=DTYPES[:-1])
+FORMS = Forms(draws=6, sizes=(3,), dtypes=DTYPES[:-1])
 form = FORMS.calling
 
 

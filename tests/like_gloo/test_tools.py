@@ -14,7 +14,6 @@ import torch.distributed as dist
 import meshcore
 from like_gloo.cases import TIMEOUT
 from like_gloo.compare import differences, snapshot
-from like_gloo.jobs import all_jobs
 from like_gloo.runner import HANG, on_loopback
 from support.ranks import outcomes
 
@@ -24,13 +23,20 @@ pytestmark = [pytest.mark.bridge, pytest.mark.shm]
 _SIZE = 2
 
 
+def _jobs(folder):
+    """Importing the tools takes a second, which collecting the suite should not."""
+    with warnings.catch_warnings(action="ignore"):
+        from like_gloo.jobs import all_jobs
+    return all_jobs(folder)
+
+
 def _main(backend, names, folder, rank):
     warnings.simplefilter("ignore")
     meshcore.register_with_torch()
     torch.set_num_threads(1)
     gc.freeze()  # So that the jobs' collections are quick.
     dist.init_process_group(backend, timeout=2 * TIMEOUT)
-    jobs = all_jobs(folder)
+    jobs = _jobs(folder)
     for name in names:
         faulthandler.dump_traceback_later(1.5 * HANG, exit=True)
         result = snapshot(jobs[name]())
@@ -44,7 +50,7 @@ def _main(backend, names, folder, rank):
 def _results(backend, folder):
     """By job, the ranks' results, and the failures. The jobs after a failure start afresh."""
     folder.mkdir()
-    left, results, failures = list(all_jobs(folder)), {}, []
+    left, results, failures = list(_jobs(folder)), {}, []
     while left:
         main = partial(_main, backend, left, folder)
         ended = outcomes(_SIZE, main, env=on_loopback, any_code=True)
