@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 NEWEST_TESTED = (2, 16)
+#: A tenth of the cost of `torch.no_grad`.
+set_grad_enabled = torch._C._set_grad_enabled
 
 
 def uses_private_names(function: Callable[P, T]) -> Callable[P, T]:

@@ -16,6 +16,7 @@ from meshcore._comm.derived.mailbox import UNLIMITED, CollectiveLink, Mailbox, R
 from meshcore._comm.staging import Staging
 from meshcore._comm.work import Work, pending_of
 from meshcore._diagnosis.status import Call
+from meshcore._torch.compat import set_grad_enabled
 from meshcore._util.job import Job
 from meshcore._util.serial_queue import SerialQueue
 from meshcore._util.threads import WAIT_SLICE, ThreadPool
@@ -157,6 +158,8 @@ class TransportConnection(PythonConnection):
         if self._ended:
             raise ConnectionAbortedError("the group was closed")
         self.bind_own_thread()
+        grad_enabled = torch.is_grad_enabled()
+        set_grad_enabled(False)  # Since the call was made, its output may have joined a graph.
         try:
             staging.run(issue)
             if staging:
@@ -165,6 +168,8 @@ class TransportConnection(PythonConnection):
             if not self._ended:
                 self.failure = self.failure or (call, error)
             raise
+        finally:
+            set_grad_enabled(grad_enabled)
         self._synchronize()
 
     def _wrong_size(self, src: int, sent: int, expected: int) -> Exception:

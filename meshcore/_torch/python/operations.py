@@ -91,7 +91,7 @@ class Operations:
         self._served, self._calls, self._work = served, served.calls, served.works.make
         self._coalesced: list[Any] | None = None
 
-    def _then(self, works: list[Any], result: list[Tensor], finish: Callable[[], None]) -> Any:
+    def _then(self, works: list[Any], result: list[Any], finish: Callable[[], None]) -> Any:
         """`finish` follows the calls, whether or not anybody waits for them."""
         if any(works):
             works.append(self._served.works.follow(finish))
@@ -188,7 +188,7 @@ class Operations:
         own, parts = joined(tensors), [part for parts in outs for part in parts]
         whole = own.new_empty(self._calls.size * len(own))
         works = [self._calls.all_gather(whole, own, async_op=opts.asyncOp)]
-        return self._then(works, parts, partial(deal, whole, parts))
+        return self._then(works, outs, partial(deal, whole, parts))
 
     @_collective("ReduceScatter", 0, 0)
     def reduce_scatter_single(self, out: Tensor, t: Tensor, opts: Any) -> Any:

@@ -13,6 +13,10 @@ from meshcore_shm._codes import NONE, OPERATIONS, REDUCTIONS
 from meshcore_shm._faults import Judge
 from meshcore_shm._segment import Segment
 
+BARRIER, BROADCAST, ALL_REDUCE, REDUCE, ALL_GATHER, GATHER, REDUCE_SCATTER, SCATTER, _ = range(
+    len(OPERATIONS)
+)
+
 
 class _Closed:
     def __getattr__(self, name: str) -> NoReturn:
@@ -39,34 +43,38 @@ class ShmTransport(Transport):
         self._member.message(False, t.data_ptr(), t.nbytes, src, timeout)
 
     def by_address(self, operation: str, dtype: torch.dtype, op: str | None) -> Any:
-        return self._call(operation, NONE, NONE if op is None else REDUCTIONS[dtype][op])
+        how = NONE if op is None else REDUCTIONS[dtype][op]
+        return partial(self._member.collective, OPERATIONS.index(operation), NONE, how)
 
     def barrier(self, timeout: float) -> None:
-        self._call("barrier")(0, 0, 0, timeout)
+        self._member.collective(BARRIER, NONE, NONE, 0, 0, 0, timeout)
 
     def broadcast(self, t: Tensor, src: int, timeout: float) -> None:
-        self._call("broadcast")(t.data_ptr(), src, t.nbytes, timeout)
+        self._member.collective(BROADCAST, NONE, NONE, t.data_ptr(), src, t.nbytes, timeout)
 
     def all_reduce(self, t: Tensor, op: str, timeout: float) -> None:
-        self.by_address("all_reduce", t.dtype, op)(t.data_ptr(), 0, t.nbytes, timeout)
+        how = REDUCTIONS[t.dtype][op]
+        self._member.collective(ALL_REDUCE, NONE, how, t.data_ptr(), 0, t.nbytes, timeout)
 
     def reduce(self, t: Tensor, dst: int, op: str, timeout: float) -> None:
-        self._call("reduce", dst, REDUCTIONS[t.dtype][op])(t.data_ptr(), 0, t.nbytes, timeout)
+        how = REDUCTIONS[t.dtype][op]
+        self._member.collective(REDUCE, dst, how, t.data_ptr(), 0, t.nbytes, timeout)
 
     def all_gather(self, out: Tensor, t: Tensor, timeout: float) -> None:
-        self._call("all_gather")(out.data_ptr(), t.data_ptr(), t.nbytes, timeout)
+        whole = out.data_ptr()
+        self._member.collective(ALL_GATHER, NONE, NONE, whole, t.data_ptr(), t.nbytes, timeout)
 
     def gather(self, out: Tensor | None, t: Tensor, dst: int, timeout: float) -> None:
         whole = 0 if out is None else out.data_ptr()
-        self._call("gather", dst)(whole, t.data_ptr(), t.nbytes, timeout)
+        self._member.collective(GATHER, dst, NONE, whole, t.data_ptr(), t.nbytes, timeout)
 
     def scatter(self, out: Tensor, t: Tensor | None, src: int, timeout: float) -> None:
         whole = 0 if t is None else t.data_ptr()
-        self._call("scatter", src)(out.data_ptr(), whole, out.nbytes, timeout)
+        self._member.collective(SCATTER, src, NONE, out.data_ptr(), whole, out.nbytes, timeout)
 
     def reduce_scatter(self, out: Tensor, t: Tensor, op: str, timeout: float) -> None:
-        call = self.by_address("reduce_scatter", t.dtype, op)
-        call(out.data_ptr(), t.data_ptr(), out.nbytes, timeout)
+        how, part, whole = REDUCTIONS[t.dtype][op], out.data_ptr(), t.data_ptr()
+        self._member.collective(REDUCE_SCATTER, NONE, how, part, whole, out.nbytes, timeout)
 
     def all_to_all(
         self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int], timeout: float
@@ -79,6 +87,3 @@ class ShmTransport(Transport):
         segment, self._segment, self._member = self._segment, None, _Closed()
         if segment is not None:
             segment.leave()
-
-    def _call(self, operation: str, root: int = NONE, reduction: int = NONE) -> Any:
-        return partial(self._member.collective, OPERATIONS.index(operation), root, reduction)
