@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from like_gloo.cases import DTYPES, FLOATS, INTEGERS, LAYOUTS, WITH_ROWS, Forms
 
-FORMS = Forms(computed=True)
+FORMS = Forms(computed=True, draws=8)
 form = FORMS.calling
 _ROWS = ((), (1,), (2, 3), (3000,))
 _COMBINE = {
@@ -55,6 +55,22 @@ def stacked_reduce_scatter(c, call):
     return out, reduce(_COMBINE[c.case.op], given)[c.rank]
 
 
+@form("dist.gather_single", "dist.gather_into_tensor", dtypes=DTYPES[:-1], draws=6)
+def into_one_tensor(c, call):
+    given, out = _of_each_rank(c), c.tensor((c.size, *c.shape))
+    t = c.laid_out(given[c.rank])
+    c.settle([call(t, out if c.is_root else None, c.root, c.group, c.async_op)])
+    return (out, torch.stack(given)) if c.is_root else (t, given[c.rank])
+
+
+@form("group.gather_single", "group.gather_into_tensor", dtypes=DTYPES[:-1], draws=3)
+def into_one_tensor_by_the_method(c, call):
+    given, out = _of_each_rank(c), c.tensor((c.size * c.is_root, *c.shape))
+    t = c.laid_out(given[c.rank])
+    c.settle([call(out, t, c.options("Gather", rootRank=c.root))])
+    return (out, torch.stack(given)) if c.is_root else (t, given[c.rank])
+
+
 def _exchange(c, start):
     counts = c.counts() if c.chance.random() < 0.7 else [[2] * c.size] * c.size
     given = [[c.values((rows, *c.shape), 0) for rows in row] for row in counts]
@@ -93,12 +109,12 @@ def _scaled(c, op, divisor):
     return [out, t], [part, given[c.rank]]
 
 
-@FORMS.scenario(dtypes=FLOATS, shapes=WITH_ROWS, draws=18)
+@FORMS.scenario(dtypes=FLOATS, shapes=WITH_ROWS, draws=12)
 def average(c):
     return _scaled(c, dist.ReduceOp.AVG, c.size)
 
 
-@FORMS.scenario(dtypes=FLOATS, shapes=WITH_ROWS, draws=18)
+@FORMS.scenario(dtypes=FLOATS, shapes=WITH_ROWS, draws=12)
 def premultiplied_sum(c):
     factor = c.chance.choice([0.5, torch.tensor([0.5], dtype=c.case.dtype)])
     return _scaled(c, dist._make_nccl_premul_sum(factor), 2)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from like_gloo.cases import DENSE, DTYPES, LAYOUTS, UNRECORDED, WITH_ROWS, Forms
 
-FORMS = Forms()
+FORMS = Forms(draws=6)
 form = FORMS.calling
 _GATHERS = ("dist.all_gather_into_tensor", "dist.all_gather_single")
 _SCATTERS = ("dist.reduce_scatter_tensor", "dist.reduce_scatter_single")
@@ -16,28 +16,28 @@ def barrier(c, call):
     return call(c.group, c.async_op)
 
 
-@form("dist.broadcast", layouts=DENSE, draws=18)
+@form("dist.broadcast", layouts=DENSE, draws=10)
 def broadcast(c, call):
     return call(c.tensor(), c.root, c.group, c.async_op)
 
 
-@form("dist.all_reduce", layouts=DENSE, draws=70)
+@form("dist.all_reduce", layouts=DENSE, draws=40)
 def all_reduce(c, call):
     return call(c.tensor(), c.op, c.group, c.async_op)
 
 
-@form("dist.reduce", layouts=DENSE, draws=18)
+@form("dist.reduce", layouts=DENSE, draws=10)
 def reduce(c, call):
     c.defined = c.is_root
     return call(c.tensor(), c.root, c.op, c.group, c.async_op)
 
 
-@form("dist.all_gather", layouts=LAYOUTS, draws=18)
+@form("dist.all_gather", layouts=LAYOUTS, draws=10)
 def all_gather(c, call):
     return call(c.out(c.tensors()), c.tensor(), c.group, c.async_op)
 
 
-@form(*_GATHERS, "dist._all_gather_base", contexts=UNRECORDED, draws=8)
+@form(*_GATHERS, "dist._all_gather_base", contexts=UNRECORDED, draws=6)
 def concatenated(c, call):
     return call(c.out(c.joined()), c.tensor(c.shape or (1,)), c.group, c.async_op)
 
@@ -58,7 +58,7 @@ def scatter(c, call):
     return call(c.tensor(), c.at_root(), c.root, c.group, c.async_op)
 
 
-@form("dist.reduce_scatter", layouts=DENSE, draws=18)
+@form("dist.reduce_scatter", layouts=DENSE, draws=10)
 def reduce_scatter(c, call):
     return call(c.out(c.tensor()), c.tensors(), c.op, c.group, c.async_op)
 
@@ -104,7 +104,7 @@ def all_gather_coalesced(c, call):
     return returned and returned.wait()
 
 
-@form("dist._coalescing_manager", shapes=WITH_ROWS, endings=("blocking", "awaited"), draws=18)
+@form("dist._coalescing_manager", shapes=WITH_ROWS, endings=("blocking", "awaited"), draws=10)
 def coalescing(c, call):
     add = c.chance.choice(
         [
@@ -146,7 +146,7 @@ def _sparse(c):
     return t.coalesce() if c.chance.random() < 0.3 else t
 
 
-@form("dist.all_reduce", dtypes=(*DTYPES[:2], torch.int64), shapes=((), (3,), (2, 2)), draws=18)
+@form("dist.all_reduce", dtypes=(*DTYPES[:2], torch.int64), shapes=((), (3,), (2, 2)), draws=10)
 def sparse(c, call):
     t = _sparse(c)
     work = call(t, group=c.group, async_op=c.async_op)

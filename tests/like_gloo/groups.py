@@ -68,6 +68,18 @@ def two_groups_in_different_orders(c):
     return [work.wait() for work in [dist.all_reduce(t, group=g, async_op=True) for t, g in order]]
 
 
+@scenario(*(f"group.{un}register_{when}_hook" for un in ("", "un") for when in ("pre", "post")))
+def hooks_around_a_collective(c):
+    group, seen = c.new_group(), []
+    group.register_pre_hook(1, lambda _: seen.append("before"))
+    group.register_post_hook(1, lambda _: seen.append("after"))
+    dist.all_reduce(c.tensor(), group=group)
+    group.unregister_pre_hook(1)
+    group.unregister_post_hook(1)
+    dist.all_reduce(c.tensor(), group=group)
+    return seen
+
+
 def _error_of(call):
     try:
         call()
@@ -98,6 +110,13 @@ def a_timeout_set_on_the_group(c):
     group = c.new_group(timeout=_LONG)
     group.set_timeout(_SHORT)
     return _alone(c, lambda: dist.broadcast(c.values(), 1, group, async_op=True).wait())
+
+
+@scenario("dist.set_timeout")
+def a_timeout_set_by_the_public_function(c):
+    group = c.new_group(timeout=_LONG)
+    dist.set_timeout(_SHORT, group)
+    return _alone(c, lambda: dist.barrier(group))
 
 
 @scenario()

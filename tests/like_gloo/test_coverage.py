@@ -18,11 +18,16 @@ _LEFT_OUT = {
         dist.is_mpi_available dist.is_nccl_available dist.is_torchelastic_launched
         dist.is_ucc_available dist.is_xccl_available dist.record_comm dist.supports_complex
         dist.register_rendezvous_handler dist.set_debug_level dist.set_debug_level_from_env
+        dist.get_backend_impl group.get_backend
         group.boxed group.unbox group.get_group_store group.name group.rank group.size
     """,
     "starts or ends a job or a group, as the tests of the tools and of groups do": """
         dist.init_process_group dist.destroy_process_group dist.init_device_mesh dist.rendezvous
         group.abort group.shutdown
+    """,
+    "is a capability that a backend declares, and torch asks about first": """
+        group.reconfigure group.get_reconfigure_handle group.new_window
+        group.register_abort_hook group.unregister_abort_hook
     """,
     "needs a terminal": "dist.breakpoint",
     "refuses every backend that is not called gloo": "dist.monitored_barrier",
