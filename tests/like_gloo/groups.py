@@ -61,6 +61,14 @@ def a_group_for_a_device_type(c):
     return group.group_desc, [device.type for device in group._device_types]
 
 
+@scenario("group.split_group")
+def a_split(c):
+    ranks = [1] if c.rank == 1 else [0, 2]
+    part = c.new_group().split_group(ranks, TIMEOUT, group_name=f"{c.backend} {ranks}")
+    part.allreduce([c.tensor()]).wait()
+    return part.rank(), part.size()
+
+
 @scenario()
 def two_groups_in_different_orders(c):
     calls = [(c.tensor(), group) for group in (c.group, c.new_group())]

@@ -31,9 +31,8 @@ _LEFT_OUT = {
     """,
     "needs a terminal": "dist.breakpoint",
     "refuses every backend that is not called gloo": "dist.monitored_barrier",
-    "is for backends with a device, or that can split": """
-        dist.shrink_group dist.split_group group.split_group group.merge_remote_group
-    """,
+    "is for groups that are bound to a device": "dist.shrink_group dist.split_group",
+    "joins the groups of two jobs": "group.merge_remote_group",
 }
 
 
