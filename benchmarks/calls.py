@@ -34,7 +34,7 @@ class Idle(dist.ProcessGroup):
         return Finished()
 
     allreduce = all_gather_single = reduce_scatter_single = nothing  # type: ignore[assignment]
-    _allgather_base = _reduce_scatter_base = nothing
+    _allgather_base = _reduce_scatter_base = nothing  # type: ignore[assignment]
 
     def setGroupName(self, name: str) -> None:  # noqa: N802
         self._name = name
@@ -71,12 +71,17 @@ def main() -> None:
 
     warnings.simplefilter("ignore", FutureWarning)  # The names that every release has.
     mesh = meshcore.init_device_mesh("cpu", (2,), backend="shm")
-    dist.Backend.register_backend("idle", lambda _, rank, size, t: Idle(rank, size), devices="cpu")
+    idle: Any = Idle
+    dist.Backend.register_backend("idle", lambda _, rank, size, t: idle(rank, size), devices="cpu")
     floors = {
         f"floor of {k}": call for k, call in through_torch(dist.new_group(backend="idle")).items()
     }
     bare = partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, torch.zeros(256).numpy())
-    calls = {**through_comm(mesh.comm()), "Open MPI": bare, **through_torch(mesh.get_group())}
+    calls: Calls = {
+        **through_comm(mesh.comm()),
+        "Open MPI": bare,
+        **through_torch(mesh.get_group()),
+    }
     found = medians(calls | floors, 61, 500)
     unit = found["comm().all_reduce"]
     for name in calls if mesh.get_rank() == 0 else ():

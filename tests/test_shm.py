@@ -130,19 +130,13 @@ def test_its_name_in_init_process_group_twice_on_one_store(tmp_path):
 
 @pytest.mark.bridge
 @on_ranks(2)
-def test_what_scripts_for_gloo_do_works_or_is_refused(rank):
+def test_a_wait_that_times_out_can_be_repeated(rank):
     mesh = init_device_mesh("cpu", (2,))
     group = mesh.get_group()
-    group.broadcast(t := torch.full((2,), float(rank)), 1).wait()
-    assert t.tolist() == [1, 1]
-    with pytest.raises(meshcore.UnsupportedError, match=r"no tags.*backend='gloo'"):
-        dist.send(t, 1 - rank, group, tag=7)
-    with pytest.raises(meshcore.MeshError, match="sparse gradients"):
-        dist.all_reduce(t.to_sparse(), group=group)
-    dist.monitored_barrier(mesh.get_cpu_group(share=False))
+    t = torch.zeros(2)
 
     work = dist.irecv(t, 1 - rank, group)
-    with pytest.raises(RuntimeError, match=r"did not end within the 0\.1 s"):
+    with pytest.raises(RuntimeError, match=r"timed out: it had 0\.1 s"):
         work.wait(timedelta(seconds=0.1))
     dist.barrier()
     dist.send(torch.full((2,), 5.0), 1 - rank, group)

@@ -26,6 +26,7 @@ from meshcore._diagnosis.check import CallCheck, Splits
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._diagnosis.status import Call, GroupStatus, Health
 from meshcore._diagnosis.verdict import Verdict
+from meshcore._torch.profiling import is_profiling
 from meshcore._util.fork import disown_in_children, inherited_error
 from meshcore._util.signals import from_signal_handler
 from meshcore._util.threads import WAIT_SLICE, finishes
@@ -192,7 +193,8 @@ class Group:
         self, operation: str, staging: Staging, async_op: bool, dst: int | None, src: int | None
     ) -> tuple[Call, Any]:
         """Count a call and start it. A message has a `dst` or a `src`, unless it is from any."""
-        if self.refusal or self.connection.failure:
+        connection = self.connection
+        if self.refusal or connection.failure:
             self.require_sound()
         if collective := dst is None and src is None and operation != "recv":
             self.collectives += 1
@@ -205,9 +207,12 @@ class Group:
             first = staging.step[1] if len(staging.step) > 1 else None
             self.history.append((call, 0 if first is None else first.nbytes, time.time_ns()))
         try:
-            pending = self.connection.start(call, staging, async_op)
+            if is_profiling():
+                pending = connection.start_profiled(call, staging, async_op)
+            else:
+                pending = connection.start(call, staging, async_op)
             if pending is not None and not async_op:
-                self.connection.wait(call, pending)
+                connection.wait(call, pending)
                 pending = None
         except BaseException as error:
             self.fail(call, error)

@@ -134,12 +134,10 @@ class Messages:
 
     def _deliver(self, async_op: bool, *started: Any) -> Work | None:
         """Wait for messages now, or leave that to the caller."""
-        if not async_op:
-            for call, pending in started:
-                if pending is not None:
-                    self._group.wait(call, pending)
-            return None
         work = Work(self._group, *started)
+        if not async_op:
+            work.wait()
+            return None
         if self._group.is_native:
             self._group.unawaited.add(work)
         return work

@@ -15,7 +15,7 @@ class Work:
 
     def __init__(self, group: "Group", *calls: tuple[Call, Any]) -> None:
         self._group = group
-        self._calls = [call for call in calls if call[1] is not None]
+        self._calls = calls
         self._awaited = False
 
     def wait(self) -> None:
@@ -27,14 +27,15 @@ class Work:
         group = self._group
         if self._awaited and (group.refusal or not group.connection.waits_repeat):
             return
-        for call in self._calls:
-            group.wait(*call)
+        for call, pending in self._calls:
+            if pending is not None:
+                group.wait(call, pending)
         self._awaited = True
         if not group.connection.waits_repeat:
-            self._calls = []
+            self._calls = ()
         group.unawaited.discard(self)
 
 
 def pending_of(work: Work) -> list[Any]:
     """What the connection gave for the calls that have not been awaited."""
-    return [pending for _, pending in work._calls]
+    return [pending for _, pending in work._calls if pending is not None]

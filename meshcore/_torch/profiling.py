@@ -8,7 +8,7 @@ import torch
 from torch.autograd import profiler
 
 #: It is asked in every call, and this costs a third of torch's own function.
-is_profiling: Callable[[], bool] = partial(getattr, profiler, "_is_profiler_enabled")
+is_profiling: Callable[[], bool] = partial(vars(profiler).__getitem__, "_is_profiler_enabled")
 
 
 @contextlib.contextmanager

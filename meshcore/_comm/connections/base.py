@@ -68,6 +68,10 @@ class Connection(ABC):
     def start(self, call: Call, staging: Staging, async_op: bool) -> Any:
         """Run or schedule a staged step. Returns what to `wait` for, or None if it is complete."""
 
+    def start_profiled(self, call: Call, staging: Staging, async_op: bool) -> Any:
+        """`start` under `torch.profiler`. A c10d backend records its own events."""
+        return self.start(call, staging, async_op)
+
     @abstractmethod
     def wait(self, call: Call, pending: Any) -> None:
         """Complete a call. Raises `TimeoutError`, another `OSError`, or `RuntimeError`."""

@@ -15,7 +15,7 @@ from meshcore._comm.derived.reductions import ARITHMETIC, fold_apart
 from meshcore._comm.derived.sparse import SparseSum
 from meshcore._comm.staging import Staging
 from meshcore._diagnosis.status import Call, is_from_any
-from meshcore._torch.profiling import is_profiling, record_until_ended
+from meshcore._torch.profiling import record_until_ended
 from meshcore._util.job import Job
 from meshcore.backend import Backend, GroupSpec, StreamTransport, Transport
 
@@ -54,17 +54,12 @@ class PythonConnection(Connection):
             return False
         return dtype is torch.uint8 if op is None else dtype in ARITHMETIC and op != "avg"
 
-    def start(self, call: Call, staging: Staging, async_op: bool) -> Any:
-        if not is_profiling():
-            return self._start(call, staging, async_op)
+    def start_profiled(self, call: Call, staging: Staging, async_op: bool) -> Any:
         with record_until_ended(f"{self.backend.name}:{_event_name(call, staging)}") as prolong:
-            pending = self._start(call, staging, async_op)
+            pending = self.start(call, staging, async_op)
             if isinstance(pending, Job):
                 pending.when_ended(prolong())
         return pending
-
-    @abstractmethod
-    def _start(self, call: Call, staging: Staging, async_op: bool) -> Any: ...
 
     def _run_or_derive(self, link: Link, last: Any, operation: str, *arguments: Any) -> None:
         """`last` is what the transport's methods take last: a timeout, or a stream."""

@@ -81,7 +81,7 @@ class StreamConnection(PythonConnection):
         self._ending = threading.Lock()
         self._ended = False
 
-    def _start(self, call: Call, staging: Staging, async_op: bool) -> _Launch | None:
+    def start(self, call: Call, staging: Staging, async_op: bool) -> _Launch | None:
         with self._launching:
             if call[1] or not async_op:
                 self._launch_batch()

@@ -54,7 +54,8 @@ class TransportConnection(PythonConnection):
     def __init__(self, backend: Backend, spec: GroupSpec, transport: Transport) -> None:
         super().__init__(backend, spec, transport)
         self._plain = transport
-        self._has_streams = spec.device.index is not None and torch.accelerator.is_available()
+        self._on_device = spec.device.index is not None
+        self._has_streams = self._on_device and torch.accelerator.is_available()
         if self._has_streams:
             self._transport = _Synchronized(transport, self._synchronize)
         self.compares_calls = transport.compares_calls
@@ -83,7 +84,7 @@ class TransportConnection(PythonConnection):
         seconds = UNLIMITED if queue and queue.background.is_current() else self.seconds
         self._framing.send(data, dst, tag, time.monotonic() + seconds)
 
-    def _start(self, call: Call, staging: Staging, async_op: bool) -> Job | None:
+    def start(self, call: Call, staging: Staging, async_op: bool) -> Job | None:
         if call[1]:
             queue, issue = self._collectives, partial(self._issue, self.seconds)
         elif call[2] is not None:
@@ -91,7 +92,8 @@ class TransportConnection(PythonConnection):
         else:
             return self._post(call, staging, async_op) if staging.step else None
         if async_op or queue.unfinished:
-            self._synchronize()
+            if self._has_streams:
+                self._synchronize()
             return queue.submit(self._run_queued, call, staging, issue)
         staging.run(issue)
         if staging:
@@ -157,7 +159,8 @@ class TransportConnection(PythonConnection):
             raise self.failure[1]
         if self._ended:
             raise ConnectionAbortedError("the group was closed")
-        self.bind_own_thread()
+        if self._on_device:
+            self.bind_own_thread()
         grad_enabled = torch.is_grad_enabled()
         set_grad_enabled(False)  # Since the call was made, its output may have joined a graph.
         try:
@@ -170,7 +173,8 @@ class TransportConnection(PythonConnection):
             raise
         finally:
             set_grad_enabled(grad_enabled)
-        self._synchronize()
+        if self._has_streams:
+            self._synchronize()
 
     def _wrong_size(self, src: int, sent: int, expected: int) -> Exception:
         pair = self.spec.ranks[src], self.spec.ranks[self.spec.rank]

@@ -114,7 +114,7 @@ class _GroupAlone(_Group):
 class _TimeoutSetter:
     """`_set_pg_timeout` passes over any backend that is not Gloo or NCCL."""
 
-    __class__ = getattr(_c10d, "ProcessGroupGloo", object)
+    __class__: Any = getattr(_c10d, "ProcessGroupGloo", object)
 
     def __init__(self, set_timeout: Callable[..., None]) -> None:
         self._set_default_timeout = set_timeout

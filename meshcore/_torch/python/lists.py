@@ -2,9 +2,30 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from meshcore.errors import MeshError
+
+
+def only(tensors: Sequence[Any]) -> Any:
+    if len(tensors) != 1:
+        raise MeshError(f"This call takes a list of one, got {len(tensors)}.")
+    return tensors[0]
+
+
+def check_list(parts: Sequence[Tensor], count: int, t: Tensor, place: int | None = None) -> None:
+    """All `parts` must have the dtype of `t`. All must have its size too, or the one at `place`."""
+    if len(parts) != count:
+        raise MeshError(f"The list must have {count} tensors for this group, got {len(parts)}.")
+    for index, part in enumerate(parts):
+        if part.dtype != t.dtype or (place in (None, index) and part.numel() != t.numel()):
+            raise MeshError(
+                f"Tensor {index} of the list has {part.numel()} elements of {part.dtype}, where "
+                f"this rank's own has {t.numel()} of {t.dtype}. Give them one size and dtype."
+            )
 
 
 def joined(parts: Sequence[Tensor], width: int | None = None) -> Tensor:

@@ -1,6 +1,5 @@
 """c10d's operations, on the calls of a meshcore group."""
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,12 +13,11 @@ from torch import Tensor
 
 from meshcore._torch.compat import c10d, read_reduce_op
 from meshcore._torch.python import callers
-from meshcore._torch.python.lists import copy_to_all, deal, joined, widest
-from meshcore._torch.python.overloads import Signature
+from meshcore._torch.python.lists import check_list, copy_to_all, deal, joined, only, widest
+from meshcore._torch.python.overloads import Method, collective
 from meshcore._torch.python.work import FAILURES, HostWorks, StreamWorks, as_on_gloo
 from meshcore.errors import MeshError
 
-_NEVER = timedelta(0)
 _KINDS = c10d().ReduceOp.RedOpType.__members__
 _PLAIN_OPS = [
     c10d().ReduceOp(_KINDS[name]) for name in _KINDS if name not in ("PREMUL_SUM", "UNUSED")
@@ -28,8 +26,6 @@ _PLAIN_OPS = [
 _NAMES = {hash(op): read_reduce_op(op)[0] for op in _PLAIN_OPS}  # type: ignore[index]
 #: DDP hands the `Work` of its `Join` context to C++, which does not keep it alive.
 _join_works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-_Method = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -44,30 +40,6 @@ class Served:
     fold: Callable[[list[Tensor], Any], Tensor]
     shutdown: Callable[[], None]
     abort: Callable[[], None]
-
-
-def _collective(options: str, *depths: int, short: str = "") -> Callable[[_Method], _Method]:
-    """Let a method be called in all of torch's forms, and with a timeout of its own."""
-    kind = getattr(torch._C._distributed_c10d, f"{options}Options")
-    signature = Signature(kind, depths, short.split())
-
-    def decorate(method: _Method) -> _Method:
-        @functools.wraps(method)
-        def call(self: "Operations", *arguments: Any, **named: Any) -> Any:
-            if named or not arguments or type(arguments[-1]) is not kind:
-                arguments = signature.long_form(arguments, named)
-            try:
-                if (timeout := arguments[-1].timeout) <= _NEVER:
-                    return method(self, *arguments)
-                with self._served.with_timeout(timeout):
-                    return method(self, *arguments)
-            except FAILURES as failure:
-                as_on_gloo(failure)
-                raise
-
-        return call
-
-    return decorate
 
 
 def _reduction(opts: Any) -> Any:
@@ -89,6 +61,7 @@ class Operations:
 
     def serve(self, served: Served) -> None:
         self._served, self._calls, self._work = served, served.calls, served.works.make
+        self.with_timeout = served.with_timeout
         self._coalesced: list[Any] | None = None
 
     def _then(self, works: list[Any], result: list[Any], finish: Callable[[], None]) -> Any:
@@ -99,11 +72,11 @@ class Operations:
             finish()
         return self._work(works, result)
 
-    @_collective("Barrier")
+    @collective("Barrier")
     def barrier(self, opts: Any) -> Any:
         return self._work([self._calls.barrier(async_op=opts.asyncOp)], [])
 
-    @_collective("Broadcast", 1, short="root")
+    @collective("Broadcast", 1, short="root")
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
         several = len(tensors) > 1
         t = tensors[opts.rootTensor if several else 0]
@@ -112,7 +85,7 @@ class Operations:
             return self._then(works, tensors, partial(copy_to_all, t, tensors))
         return self._work(works, tensors)
 
-    @_collective("Allreduce", 1, short="op")
+    @collective("Allreduce", 1, short="op")
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Any:
         t, op, background = tensors[0], _reduction(opts), opts.asyncOp
         if len(tensors) > 1:
@@ -131,25 +104,25 @@ class Operations:
         works = [reduce(total, op, async_op=background)]
         return self._then(works, tensors, partial(copy_to_all, total, tensors))
 
-    @_collective("AllreduceCoalesced", 1)
+    @collective("AllreduceCoalesced", 1)
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Any:
         op, background = _reduction(opts), opts.asyncOp
         return self._work(
             [self._calls.all_reduce(t, op, async_op=background) for t in tensors], tensors
         )
 
-    @_collective("Reduce", 1, short="root op")
+    @collective("Reduce", 1, short="root op")
     def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
         work = self._calls.reduce(
-            _only(tensors), opts.rootRank, _reduction(opts), async_op=opts.asyncOp
+            only(tensors), opts.rootRank, _reduction(opts), async_op=opts.asyncOp
         )
         return self._work([work], tensors)
 
-    @_collective("Allgather", 0, 0)
+    @collective("Allgather", 0, 0)
     def all_gather_single(self, out: Tensor, t: Tensor, opts: Any) -> Any:
         return self._work([self._all_gather(out, t, opts.asyncOp)], [out])
 
-    @_collective("Allgather", 1, 1)
+    @collective("Allgather", 1, 1)
     def all_gather_single_coalesced(
         self, outs: list[Tensor], tensors: list[Tensor], opts: Any
     ) -> Any:
@@ -161,12 +134,12 @@ class Operations:
             out = out.view(-1)
         return self._calls.all_gather(out, t, async_op=background)
 
-    @_collective("Allgather", 2, 1)
+    @collective("Allgather", 2, 1)
     def allgather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Any:
         """Parts may differ in size, as on NCCL."""
         size, rank, width = self._calls.size, self._calls.rank, widest(outs[0])
         for parts in outs:
-            _check_list(parts, size * len(tensors), tensors[0], rank * len(tensors))
+            check_list(parts, size * len(tensors), tensors[0], rank * len(tensors))
         own = joined(tensors, width)
         whole = own.new_empty(size * len(own))
         works = [self._calls.all_gather(whole, own, async_op=opts.asyncOp)]
@@ -177,25 +150,24 @@ class Operations:
 
         return self._then(works, [part for parts in outs for part in parts], finish)
 
-    @_collective("Allgather", 2, 1)
+    @collective("Allgather", 2, 1)
     def allgather_coalesced(
         self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any
     ) -> Any:
         """`outs` has a list for each member."""
-        for parts, t in zip(zip(*outs, strict=True), tensors, strict=True):
-            for member in range(len(parts) or 1):
-                _check_list(parts, self._calls.size, t, member)
+        for copies, t in zip(zip(*outs, strict=True), tensors, strict=True):
+            check_list(copies, self._calls.size, t)
         own, parts = joined(tensors), [part for parts in outs for part in parts]
         whole = own.new_empty(self._calls.size * len(own))
         works = [self._calls.all_gather(whole, own, async_op=opts.asyncOp)]
         return self._then(works, outs, partial(deal, whole, parts))
 
-    @_collective("ReduceScatter", 0, 0)
+    @collective("ReduceScatter", 0, 0)
     def reduce_scatter_single(self, out: Tensor, t: Tensor, opts: Any) -> Any:
         work = self._calls.reduce_scatter(out, _flat(t), _reduction(opts), async_op=opts.asyncOp)
         return self._work([work], [out])
 
-    @_collective("ReduceScatter", 1, 1)
+    @collective("ReduceScatter", 1, 1)
     def reduce_scatter_single_coalesced(
         self, outs: list[Tensor], tensors: list[Tensor], opts: Any
     ) -> Any:
@@ -206,11 +178,11 @@ class Operations:
         ]
         return self._work(works, outs)
 
-    @_collective("ReduceScatter", 1, 2, short="op")
+    @collective("ReduceScatter", 1, 2, short="op")
     def reduce_scatter(self, outs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Any:
         """Parts may differ in size, as on NCCL."""
-        out, parts = _only(outs), _only(tensors)
-        _check_list(parts, self._calls.size, out, self._calls.rank)
+        out, parts = only(outs), only(tensors)
+        check_list(parts, self._calls.size, out, self._calls.rank)
         width = widest(parts)
         own = out if out.numel() == width else out.new_empty(width)
         whole, op = joined(parts, width), _reduction(opts)
@@ -219,44 +191,42 @@ class Operations:
             return self._work(works, outs)
         return self._then(works, outs, partial(deal, own, outs))
 
-    @_collective("AllToAll", 0, 0, 0, 0)
+    @collective("AllToAll", 0, 0, 0, 0)
     def all_to_all_single(
         self, out: Tensor, t: Tensor, out_splits: list[int], in_splits: list[int], opts: Any
     ) -> Any:
         splits = out_splits or None, in_splits or None
         return self._work([self._calls.all_to_all(out, t, *splits, async_op=opts.asyncOp)], [out])
 
-    @_collective("AllToAll", 1, 1)
+    @collective("AllToAll", 1, 1)
     def alltoall(self, outs: list[Tensor], tensors: list[Tensor], opts: Any) -> Any:
         splits = [[t.numel() for t in parts] for parts in (outs, tensors)]
         whole = outs[0].new_empty(sum(splits[0]))
         works = [self._calls.all_to_all(whole, joined(tensors), *splits, async_op=opts.asyncOp)]
         return self._then(works, outs, partial(deal, whole, outs))
 
-    @_collective("Gather", 2, 1, short="root")
+    @collective("Gather", 2, 1, short="root")
     def gather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Any:
-        t, root, size = _only(tensors), opts.rootRank, self._calls.size
+        t, root, size = only(tensors), opts.rootRank, self._calls.size
         if self._calls.rank != root:
             return self._work([self._calls.gather(None, t, root, async_op=opts.asyncOp)], [])
-        for member in range(size):
-            _check_list(parts := _only(outs), size, t, member)
+        check_list(parts := only(outs), size, t)
         whole = t.new_empty(size * t.numel())
         works = [self._calls.gather(whole, t, root, async_op=opts.asyncOp)]
         return self._then(works, parts, partial(deal, whole, parts))
 
-    @_collective("Gather", 0, 0)
+    @collective("Gather", 0, 0)
     def gather_single(self, out: Tensor, t: Tensor, opts: Any) -> Any:
         whole = out.view(-1) if out.is_contiguous() else out
         return self._work(
             [self._calls.gather(whole, t, opts.rootRank, async_op=opts.asyncOp)], [out]
         )
 
-    @_collective("Scatter", 1, 2, short="root")
+    @collective("Scatter", 1, 2, short="root")
     def scatter(self, outs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Any:
-        out, root, whole = _only(outs), opts.rootRank, None
+        out, root, whole = only(outs), opts.rootRank, None
         if self._calls.rank == root:
-            for member in range(self._calls.size):
-                _check_list(_only(tensors), self._calls.size, out, member)
+            check_list(only(tensors), self._calls.size, out)
             whole = joined(tensors[0])
         return self._work([self._calls.scatter(out, whole, root, async_op=opts.asyncOp)], outs)
 
@@ -271,12 +241,12 @@ class Operations:
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Any:
         return Operations.recv(self, tensors, None, tag)
 
-    def _message(self, start: _Method, tensors: list[Tensor], peer: int | None, tag: int) -> Any:
+    def _message(self, start: Method, tensors: list[Tensor], peer: int | None, tag: int) -> Any:
         if not 0 <= tag < 2**31:
             raise MeshError(f"tag must be from 0 to {2**31 - 1}, got {tag}.")
         try:
             with self._served.works.message(self._coalesced is not None):
-                return self._work([start(_only(tensors), peer, async_op=True, tag=tag)], tensors)
+                return self._work([start(only(tensors), peer, async_op=True, tag=tag)], tensors)
         except FAILURES as failure:
             as_on_gloo(failure)
             raise
@@ -284,7 +254,7 @@ class Operations:
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """From C++, the timeout comes inside `BarrierOptions`."""
         timeout = getattr(timeout, "timeout", timeout)
-        seconds = timeout.total_seconds() if timeout and timeout > _NEVER else None
+        seconds = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
         try:
             self._calls.monitored_barrier(seconds)
         except FAILURES as failure:
@@ -294,7 +264,7 @@ class Operations:
     def _start_coalescing(self, device: torch.device | None = None) -> None:
         coalesced = self._coalesced = []
 
-        def make(works: list[Any], result: list[Tensor]) -> Any:
+        def make(works: Sequence[Any], result: list[Tensor]) -> Any:
             coalesced.extend(works)
             return self._served.works.make(works, result)
 
@@ -327,20 +297,3 @@ class Operations:
     gather_into_tensor = gather_single
     allreduce_sparse = allreduce
     start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
-
-
-def _only(tensors: Sequence[Any]) -> Any:
-    if len(tensors) != 1:
-        raise MeshError(f"This call takes a list of one, got {len(tensors)}.")
-    return tensors[0]
-
-
-def _check_list(parts: Sequence[Tensor], count: int, t: Tensor, place: int) -> None:
-    """`t` is to go to `parts[place]`, or to come from there."""
-    if len(parts) != count:
-        raise MeshError(f"The list must have {count} tensors for this group, got {len(parts)}.")
-    if (part := parts[place]).numel() != t.numel() or part.dtype != t.dtype:
-        raise MeshError(
-            f"Tensor {place} of the list must have {t.numel()} elements of {t.dtype}, as this "
-            f"rank's own has, got {part.numel()} of {part.dtype}."
-        )

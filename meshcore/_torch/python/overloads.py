@@ -1,16 +1,48 @@
 """`ProcessGroup`'s short forms, such as `broadcast(t, root=0)`, put as its long ones."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from meshcore._torch.python.work import FAILURES, as_on_gloo
+
+Method = Callable[..., Any]
+
+_NEVER = timedelta(0)
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
 
+def collective(options: str, *depths: int, short: str = "") -> Callable[[Method], Method]:
+    """Let a method be called in all of torch's forms, and with a timeout of its own."""
+    kind = getattr(torch._C._distributed_c10d, f"{options}Options")
+    signature = _Signature(kind, depths, short.split())
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(self: Any, *arguments: Any, **named: Any) -> Any:
+            if named or not arguments or type(arguments[-1]) is not kind:
+                arguments = signature.long_form(arguments, named)
+            try:
+                if (timeout := arguments[-1].timeout) <= _NEVER:
+                    return method(self, *arguments)
+                with self.with_timeout(timeout):
+                    return method(self, *arguments)
+            except FAILURES as failure:
+                as_on_gloo(failure)
+                raise
+
+        return call
+
+    return decorate
+
+
 @dataclass(frozen=True)
-class Signature:
+class _Signature:
     #: The class of the long form's last argument.
     options: type
     #: For each argument before that, how many lists deep its tensors lie. Splits count as 0.

@@ -25,7 +25,7 @@ FAILURES = (CommError, MismatchError)
 def as_on_gloo(failure: Exception) -> None:
     """Scripts catch `RuntimeError` around torch's calls, so a failure becomes one as well."""
     if not isinstance(failure, RuntimeError):
-        failure.__class__ = _with_runtime_error(type(failure))
+        failure.__class__ = _with_runtime_error(type(failure))  # type: ignore[arg-type]
 
 
 @cache
