@@ -12,6 +12,10 @@ from meshcore._torch.compat import holds_values, wraps_another
 from meshcore._util.wording import listed
 from meshcore.errors import MeshError
 
+_UNEVEN = (
+    "Pad t to one length, or use all_gather_object, or torch.distributed.all_gather with a list."
+)
+
 
 def check_tensor(t: object, name: str, devices: Collection[torch.device] | None) -> None:
     """`devices` is None where any will do."""
@@ -75,9 +79,16 @@ def check_whole(whole: Tensor, whole_name: str, part: Tensor, part_name: str, si
     ):
         return
     shapes = [(size, *shape), *([(size * shape[0], *shape[1:])] if shape else [])]
+    # One rank cannot see the others' lengths, but an `out` that fits their sum looks like this.
+    uneven = whole_name == "out" and shape and (len(found) == 1 or found[1:] == shape[1:])
     raise MeshError(
         f"With {size} ranks and {part_name} of shape {tuple(shape)}, {whole_name} must have the "
         f"shape {' or '.join(map(str, shapes))}, got {tuple(found)}."
+        + (
+            f" If out is meant to be so, the lengths differ between ranks. {_UNEVEN}"
+            if uneven
+            else ""
+        )
     )
 
 

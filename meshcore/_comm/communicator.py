@@ -1,16 +1,22 @@
 """`Communicator`: the collectives, with one meaning on every backend."""
 
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling as is_traced
 
-from meshcore._comm.calls import ReduceOp
+from meshcore._comm import gradients, objects
+from meshcore._comm.calls import Calls, ReduceOp
+from meshcore._comm.compiled.handles import new_handle
 from meshcore._comm.work import Work
+from meshcore._torch.mesh_adapter import outside_graph
 from meshcore.errors import MeshError
 
 if TYPE_CHECKING:
+    from meshcore._comm.compiled.traced import TracedCalls
     from meshcore._comm.group import Group
 
 
@@ -19,7 +25,8 @@ class Communicator:
 
     Every member must make the same collective calls in the same order. `src` and `dst` are ranks
     in the group. Tensors may be strided or empty, and only outputs are changed. With
-    `async_op=True` a call returns a `Work`. Gradients do not flow through these calls.
+    `async_op=True` a call returns a `Work`. `torch.compile` traces the calls on tensors. Gradients
+    do not flow through them, and the first on a tensor that has a `grad_fn` warns of that.
     """
 
     __module__ = "meshcore"
@@ -30,6 +37,7 @@ class Communicator:
         self._rank = group.connection.spec.rank
         self._ranks = group.ranks
         self._fast = group.fast_path
+        self._handle = new_handle(group)
 
     @property
     def rank(self) -> int:
@@ -64,10 +72,13 @@ class Communicator:
 
     def barrier(self, *, async_op: bool = False) -> Work | None:
         """Wait until every member has called it."""
-        return self._calls.barrier(async_op=async_op)
+        calls = self._calls_for(None) if is_traced() else self._calls
+        return calls.barrier(async_op=async_op)
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         """Reduce `t` in place. Every member gets the same bits."""
+        if is_traced() or getattr(t, "requires_grad", False):
+            return self._calls_for(t).all_reduce(t, op, async_op=async_op)
         fast = self._fast
         if (
             not async_op
@@ -82,21 +93,29 @@ class Communicator:
         self, t: Tensor, dst: int, op: ReduceOp = "sum", *, async_op: bool = False
     ) -> Work | None:
         """Reduce into `t` on `dst`. The other members' `t` is unchanged."""
-        return self._calls.reduce(t, dst, op, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.reduce(t, dst, op, async_op=async_op)
 
     def broadcast(self, t: Tensor, src: int, *, async_op: bool = False) -> Work | None:
         """Copy `t` from `src` into every other member's `t`."""
-        return self._calls.broadcast(t, src, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.broadcast(t, src, async_op=async_op)
 
     def all_gather(self, out: Tensor, t: Tensor, *, async_op: bool = False) -> Work | None:
         """Put every member's `t` into `out`: stacked, or concatenated along dimension 0."""
-        return self._calls.all_gather(out, t, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.all_gather(out, t, async_op=async_op)
 
     def reduce_scatter(
         self, out: Tensor, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False
     ) -> Work | None:
         """Reduce `t`, and put this member's part in `out`. Shapes mirror `all_gather`."""
-        return self._calls.reduce_scatter(out, t, op, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.reduce_scatter(out, t, op, async_op=async_op)
 
     def all_to_all(
         self,
@@ -111,33 +130,73 @@ class Communicator:
 
         The splits count rows; without them the runs are equal.
         """
-        return self._calls.all_to_all(out, t, out_splits, in_splits, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.all_to_all(out, t, out_splits, in_splits, async_op=async_op)
 
     def gather(
         self, out: Tensor | None, t: Tensor, dst: int, *, async_op: bool = False
     ) -> Work | None:
         """As `all_gather`, on `dst` alone. Elsewhere `out` is ignored, and may be None."""
-        return self._calls.gather(out, t, dst, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.gather(out, t, dst, async_op=async_op)
 
     def scatter(
         self, out: Tensor, t: Tensor | None, src: int, *, async_op: bool = False
     ) -> Work | None:
         """Put this member's part of `src`'s `t` in `out`. Elsewhere `t` may be None."""
-        return self._calls.scatter(out, t, src, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.scatter(out, t, src, async_op=async_op)
 
     def send(self, t: Tensor, dst: int, *, async_op: bool = False) -> Work | None:
         """Send to `dst`. It may wait until `dst` receives. Messages match in order."""
-        return self._calls.send(t, dst, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.send(t, dst, async_op=async_op)
 
     def recv(self, t: Tensor, src: int, *, async_op: bool = False) -> Work | None:
         """Fill `t` with the oldest message from `src`, which must have its size."""
-        return self._calls.recv(t, src, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.recv(t, src, async_op=async_op)
 
     def sendrecv(
         self, out: Tensor, t: Tensor, dst: int, src: int, *, async_op: bool = False
     ) -> Work | None:
         """Send `t` to `dst` while receiving `out` from `src`. It is safe in a ring."""
-        return self._calls.sendrecv(out, t, dst, src, async_op=async_op)
+        plain = not (is_traced() or getattr(t, "requires_grad", False))
+        calls = self._calls if plain else self._calls_for(t)
+        return calls.sendrecv(out, t, dst, src, async_op=async_op)
+
+    @outside_graph
+    def all_gather_object(self, obj: object) -> list[Any]:
+        """A copy of every member's `obj`, in group order. It unpickles what the members send.
+
+        If one cannot be pickled, all members raise `MeshError`, and the group stays usable.
+        """
+        return objects.all_gather(self._group, obj)
+
+    @outside_graph
+    def broadcast_object(self, obj: object, src: int) -> Any:
+        """`src`'s `obj`: there the object itself, and elsewhere a copy, with `obj` ignored.
+
+        It unpickles what `src` sends, and fails as `all_gather_object` does.
+        """
+        return objects.broadcast(self._group, obj, src)
+
+    def _calls_for(self, t: Any) -> "Calls | TracedCalls":
+        """For a call that is traced, or whose tensor requires grad."""
+        if is_traced():
+            from meshcore._comm.compiled.traced import TracedCalls  # It imports the compiler.
+
+            return TracedCalls(self._handle, self)
+        # A leaf, such as a parameter that is broadcast, has no history to lose.
+        if is_grad_enabled() and getattr(t, "grad_fn", None) is not None:
+            operation, user = sys._getframe(1).f_code.co_name, sys._getframe(2)
+            gradients.warn_once(operation, user.f_code.co_filename, user.f_lineno)
+        return self._calls
 
 
 def group_of(communicator: Communicator) -> "Group":

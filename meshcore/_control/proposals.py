@@ -20,6 +20,10 @@ _CURES = {
     "device type": "Every rank must ask for the same device type, and have such a device.",
     "backend": "Every rank must ask for the same backend, with the same plugins usable.",
     "options": "Every rank must pass the same options and timeout.",
+    "shape": (
+        "Every rank must give the same shape. Pad tensors whose lengths differ, or gather them "
+        "with all_gather_object, or torch.distributed.all_gather with a list."
+    ),
 }
 _MOST_VALUES_SHOWN = 8
 

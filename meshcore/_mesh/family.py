@@ -53,6 +53,8 @@ class Family:
     detached: bool = False
     #: For each axis that was checked, a group along it whose ranks do not ascend.
     unsorted: dict[Axis, tuple[int, ...] | None] = field(default_factory=dict)
+    #: Not 0 once compiled code holds one of its communicators, and then no other family's.
+    compiled_code_tie: int = 0
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from meshcore._mesh.family import Dimension
 from meshcore._mesh.view import View
 from meshcore._plugins.choice import BackendArgument
 from meshcore._torch.compat import real_tensors
+from meshcore._torch.compiler import looked_up_while_tracing
 from meshcore._torch.mesh_adapter import (
     called_by_torch,
     compiles_on_one_rank,
@@ -188,7 +189,7 @@ class DeviceMesh(View):
     def get_all_groups(self) -> "list[ProcessGroup]":
         return [self.get_group(index) for index in range(self.ndim)]
 
-    @outside_graph
+    @looked_up_while_tracing
     def comm(self, *dims: Dim) -> Communicator:
         """The communicator along `dims`, or all. Over new members it is collective over them."""
         self._family.world.require_open()
@@ -324,6 +325,7 @@ class DeviceMesh(View):
 introduce_to_torch(
     DeviceMesh,
     constants=["device", "layout", "world"],
+    lookups=["comm"],
     methods=[name for name, member in vars(DeviceMesh).items() if hasattr(member, "outside_graph")],
 )
 

@@ -1,5 +1,6 @@
 """`View`: a mesh's state, its identity, and all that torch's side of it asks for."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, Self
@@ -13,6 +14,8 @@ from meshcore._mesh.views import Dims
 from meshcore._torch.compat import has_distributed
 from meshcore._torch.mesh_adapter import MeshAdapter
 from meshcore._torch.torch_mesh import TorchMesh, clear_dtensor_caches
+
+_ties = itertools.count(1)
 
 
 class View(MeshAdapter):
@@ -134,6 +137,14 @@ class View(MeshAdapter):
 
     def _claim_dimensions(self) -> None:
         refusals.require_no_twin(self._family, self._dims)
+
+    @property
+    def _compiled_code_tie(self) -> int:
+        """Compiled code is guarded by it. Groups' names will not do: they repeat across worlds."""
+        return self._family.compiled_code_tie
+
+    def _tie_compiled_code(self) -> None:
+        self._family.compiled_code_tie = self._compiled_code_tie or next(_ties)
 
     def _group_names(self) -> list[str]:
         return [dim.group.name for dim in self._dims if dim.group]

@@ -11,6 +11,7 @@ import torch
 
 from meshcore._layout.strides import Axis
 from meshcore._torch.compat import RELEASE, has_distributed, real_tensors, uses_private_names
+from meshcore._torch.compiler import teach_mesh_variable
 
 if TYPE_CHECKING or has_distributed():
     from torch.distributed.device_mesh import DeviceMesh as TorchMesh
@@ -66,7 +67,9 @@ def drop_compiled_code() -> None:
 
 
 @uses_private_names
-def introduce_to_torch(subclass: type, constants: Sequence[str], methods: Sequence[str]) -> None:
+def introduce_to_torch(
+    subclass: type, constants: Sequence[str], lookups: Sequence[str], methods: Sequence[str]
+) -> None:
     """To `torch.load`, and to the compiler, which must be told of a mesh's every member."""
     torch.serialization.add_safe_globals([subclass])
     if not has_distributed():
@@ -75,13 +78,18 @@ def introduce_to_torch(subclass: type, constants: Sequence[str], methods: Sequen
         variables = importlib.import_module("torch._dynamo.variables.distributed")
         is_mesh = staticmethod(lambda value: issubclass(type(value), TorchMesh))
         variables.DeviceMeshVariable.is_device_mesh = is_mesh
+        teach_mesh_variable(variables.DeviceMeshVariable, subclass, lookups)
         return
     sys.modules[TorchMesh.__module__]._register_distributed_opaque_types()
     opaque = importlib.import_module("torch._library.opaque_object")
     torchs = opaque.get_opaque_obj_info(TorchMesh)
-    members = dict.fromkeys(constants, opaque.MemberType.USE_REAL)
+    members = dict.fromkeys([*constants, *lookups], opaque.MemberType.USE_REAL)
     members |= dict.fromkeys(methods, opaque.MemberType.INLINED)
-    opaque._OPAQUE_TYPES[subclass] = dataclasses.replace(torchs, members=torchs.members | members)
+    opaque._OPAQUE_TYPES[subclass] = dataclasses.replace(
+        torchs,
+        members=torchs.members | members,
+        guard_fn=lambda mesh: [*torchs.guard_fn(mesh), mesh._compiled_code_tie],
+    )
 
 
 @uses_private_names

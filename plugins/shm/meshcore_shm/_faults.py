@@ -42,6 +42,11 @@ class Judge:
             for claim, ranks in ordered
         ]
         cure = "Every rank must make the same calls in the same order, with tensors of one size."
+        if _gathers_unevenly(claims):
+            cure = (
+                "The lengths differ between ranks, or the dtypes. Pad the tensors to one length, "
+                "or use all_gather_object, or torch.distributed.all_gather with a list."
+            )
         odd = [rank for _, ranks in ordered[1:] for rank in ranks]
         return MismatchError("\n".join([*lines, cure]), ranks=odd)
 
@@ -54,6 +59,11 @@ class Judge:
             "Both must agree on the size and the dtype of what passes between them.",
             ranks=set(pair),
         )
+
+
+def _gathers_unevenly(claims: list[_Claim]) -> bool:
+    operations = {OPERATIONS[claim[0]] for claim in claims}
+    return operations == {"all_gather"} and len({claim[1] for claim in claims}) > 1
 
 
 def _describe(claim: _Claim) -> str:

@@ -1,0 +1,131 @@
+"""The operators that stand for a communicator's calls in a graph.
+
+torch keeps in order only operators that change no argument, so these return a new tensor.
+"""
+
+import itertools
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from meshcore._comm import arguments
+from meshcore._comm.compiled.handles import group_at
+from meshcore._comm.work import Work
+from meshcore._torch.compiler import keep_in_order
+from meshcore.errors import MeshError
+
+if TYPE_CHECKING:
+    from meshcore._comm.group import Group
+
+_CALL = (
+    "Tensor handle, str operation, Tensor? out, Tensor? t, str op, SymInt[] members, "
+    "SymInt[]? out_splits, SymInt[]? in_splits"
+)
+#: Their one tensor is `out` on a member that it is written on, and else `t`.
+ONE_TENSOR = ("all_reduce", "reduce", "broadcast", "send", "recv")
+_REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+
+_library = torch.library.Library("meshcore", "DEF")
+_tickets = itertools.count()
+#: The calls that have not been awaited, by ticket.
+_started: dict["Group", dict[int, tuple[Work, Tensor | None]]] = {}
+#: The reductions that are not given by name.
+_ops: dict[str, object] = {}
+
+
+def name_op(op: object) -> str:
+    """A text that stands for `op` in this process."""
+    name = next((name for name, known in _ops.items() if known is op), f"<op {len(_ops)}>")
+    _ops[name] = op
+    return name
+
+
+def _issue(
+    async_op: bool,
+    group: "Group",
+    operation: str,
+    out: Tensor | None,
+    t: Tensor | None,
+    op: str,
+    members: list[int],
+    out_splits: list[int] | None,
+    in_splits: list[int] | None,
+) -> tuple[Any, Tensor | None]:
+    """The call's `Work`, and the tensor that takes the place of `out`."""
+    alone, devices = operation in ONE_TENSOR, group.connection.devices
+    if out is not None:
+        arguments.check_tensor(out, "t" if alone else "out", devices)
+        # In a simulated world nothing is written.
+        keeps = (alone and operation in _REDUCTIONS) or devices is None
+        out = _copy(out) if keeps else out.new_empty(out.shape)
+    if t is not None and async_op:  # The graph reuses its memory, unaware that the call goes on.
+        arguments.check_tensor(t, "t", devices)
+        t = _copy(t)
+    given: list[Any] = [t if out is None else out] if alone else [out, t]
+    given += members
+    if operation in _REDUCTIONS:
+        given.append(_ops.get(op, op))
+    elif operation == "all_to_all":
+        given += out_splits, in_splits
+    elif operation == "barrier":
+        given = []
+    return getattr(group.calls, operation)(*given, async_op=async_op), out
+
+
+def _copy(t: Tensor) -> Tensor:
+    return t.clone(memory_format=torch.contiguous_format)
+
+
+def _blank(handle: Tensor, out: Tensor | None) -> Tensor:
+    return handle.new_empty(0) if out is None else out.new_empty(out.shape)
+
+
+def _call(handle: Tensor, *call: Any) -> Tensor:
+    _, result = _issue(False, group_at(handle), *call)
+    return _blank(handle, None) if result is None else result
+
+
+def _start(handle: Tensor, *call: Any) -> Tensor:
+    group, ticket = group_at(handle), next(_tickets)
+    started = _issue(True, group, *call)
+    if group not in _started:
+        _started[group] = {}
+        group.on_close.append(partial(_started.pop, group, None))
+    _started[group][ticket] = started
+    return handle.new_full((), ticket)
+
+
+def _wait(handle: Tensor, ticket: Tensor, out: Tensor | None) -> Tensor:
+    group = group_at(handle)
+    if group not in _started:
+        group.require_sound()
+    work, result = _started[group].pop(int(ticket))
+    work.wait()
+    return _blank(handle, None) if result is None else result
+
+
+def _refuse(handle: Tensor, message: str) -> Tensor:
+    raise MeshError(message)
+
+
+def _define(name: str, parameters: str, real: Any, fake: Any) -> Any:
+    # A CUDA graph would replay the kernels alone, with nothing counted or watched.
+    _library.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
+    _library.impl(name, torch.compiler.disable(real), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"meshcore::{name}", fake, lib=_library)
+    operator = getattr(torch.ops.meshcore, name).default
+    keep_in_order(operator)
+    return operator
+
+
+call = _define("call", _CALL, _call, lambda handle, _, out, *rest: _blank(handle, out))
+start = _define("start", _CALL, _start, lambda handle, *rest: handle.new_empty(()))
+wait = _define(
+    "wait",
+    "Tensor handle, Tensor ticket, Tensor? out",
+    _wait,
+    lambda handle, _, out: _blank(handle, out),
+)
+refuse = _define("refuse", "Tensor handle, str message", _refuse, lambda h, _: _blank(h, None))
