@@ -50,7 +50,7 @@ for step in range(options.steps):
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    dp.all_reduce(loss, op="avg")
+    dp.all_reduce(loss.detach(), op="avg")
     if dp.rank == 0:
         print(f"step {step:3}  loss {loss.item():.3f}", flush=True)
 

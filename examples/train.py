@@ -114,7 +114,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         if step % 10 == 0 or step == options.steps - 1:
-            dp.all_reduce(loss, op="avg")
+            dp.all_reduce(loss.detach(), op="avg")
             if reporting:
                 print(f"step {step:3}  loss {loss.item():.3f}", flush=True)
 

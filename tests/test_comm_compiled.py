@@ -1,11 +1,16 @@
 """A communicator's calls under torch.compile, held against the same code in eager mode."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import meshcore
 from meshcore import ClosedError, MeshcoreError, World, init_device_mesh
@@ -132,18 +137,12 @@ def test_gradients_are_those_of_eager_mode(rank):
 def test_code_with_graph_breaks(rank):
     comm = init_device_mesh("cpu", (2,), timeout=150).comm()
 
-    def summed(x):
-        y = x * x
-        comm.all_reduce(y)
-        return y.sin()
-
     def broken(x):
         first, second = x.detach() + 1, x.detach() + 2
         work = comm.all_reduce(first, async_op=True)
         ranks = comm.all_gather_object(rank)
         work.wait()
-        kept = checkpoint(summed, x, use_reentrant=False)
-        return first + sum(ranks) + kept, second, comm.all_reduce(second, async_op=True)
+        return first + sum(ranks) + x * x, second, comm.all_reduce(second, async_op=True)
 
     def results(function):
         x = torch.full((2,), rank + 1.0, requires_grad=True)
@@ -156,14 +155,35 @@ def test_code_with_graph_breaks(rank):
     torch.testing.assert_close(results(compiled(broken, fullgraph=False)), results(broken))
 
 
+@on_ranks(2, deadline=200)
+def test_a_checkpoint_repeats_no_call(rank):
+    comm = init_device_mesh("cpu", (2,), timeout=150).comm()
+
+    def block(x):
+        y = x * x
+        comm.broadcast(y, 0)  # Only rank 1's backward pass needs its result.
+        return y.sin()
+
+    def gradient(function, **how):
+        x = torch.full((2,), rank + 1.0, requires_grad=True)
+        function(lambda x: checkpoint(block, x, use_reentrant=False, **how))(x).sum().backward()
+        return x.grad
+
+    selective = partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_RECOMPUTE
+    )
+    for how in ({}, {"context_fn": selective}):
+        torch.testing.assert_close(gradient(compiled, **how), gradient(lambda function: function))
+
+
 WRONG = [
     lambda c, x: c.all_reduce(x, "mean"),
-    lambda c, x: c.all_reduce(x, None),
+    lambda c, x: c.all_reduce(x, dist.ReduceOp.BOR),
     lambda c, x: c.all_reduce(x, "band", async_op=True).wait(),
     lambda c, x: c.all_reduce(x[:1].expand(3)),
     lambda c, x: c.all_reduce([x]),
     lambda c, x: c.broadcast(x, 4),
-    lambda c, x: c.send(x, "1"),
+    lambda c, x: c.send(x, True),
     lambda c, x: c.gather(None, x, 0),
     lambda c, x: c.all_gather(x.new_empty(7), x),
     lambda c, x: c.all_to_all(x.clone(), x, [1, 2], [1, 1]),

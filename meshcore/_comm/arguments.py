@@ -13,7 +13,8 @@ from meshcore._util.wording import listed
 from meshcore.errors import MeshError
 
 _UNEVEN = (
-    "Pad t to one length, or use all_gather_object, or torch.distributed.all_gather with a list."
+    " If out is sized for every rank's t, then their lengths differ, and they must not. Pad t to "
+    "one length, or use all_gather_object, or torch.distributed.all_gather with a list."
 )
 
 
@@ -83,12 +84,7 @@ def check_whole(whole: Tensor, whole_name: str, part: Tensor, part_name: str, si
     uneven = whole_name == "out" and shape and (len(found) == 1 or found[1:] == shape[1:])
     raise MeshError(
         f"With {size} ranks and {part_name} of shape {tuple(shape)}, {whole_name} must have the "
-        f"shape {' or '.join(map(str, shapes))}, got {tuple(found)}."
-        + (
-            f" If out is meant to be so, the lengths differ between ranks. {_UNEVEN}"
-            if uneven
-            else ""
-        )
+        f"shape {' or '.join(map(str, shapes))}, got {tuple(found)}." + (_UNEVEN if uneven else "")
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from meshcore._torch.compat import real_tensors, uses_private_names
+from meshcore._torch.compat import RELEASE, c10d, has_distributed, real_tensors, uses_private_names
 from meshcore.errors import MeshcoreError
 
 P = ParamSpec("P")
@@ -22,6 +22,7 @@ def keep_in_order(operator: Any) -> None:
     from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
+    from torch.utils.checkpoint import SAC_IGNORED_OPS
 
     lower = lowering.fallback_handler(operator, add_to_fallback_set=False)
 
@@ -37,7 +38,21 @@ def keep_in_order(operator: Any) -> None:
 
     _register_effectful_op(operator, _EffectType.ORDERED)
     torch.fx.node.has_side_effect(operator)
+    SAC_IGNORED_OPS.add(operator)  # A checkpoint's policy would undo `never_recomputed`.
     lowering.register_lowering(operator, type_promotion_kind=None)(lower_after_previous)
+
+
+def never_recomputed(fake: Callable[P, T]) -> Callable[P, T]:
+    """For an operator's fake kernel, which runs just before the operator's node is made.
+
+    Under activation checkpointing, only the ranks that need its result would repeat the call.
+    """
+
+    def untagged(*args: P.args, **kwargs: P.kwargs) -> T:
+        torch.fx.traceback.get_current_meta().pop("recompute", None)
+        return fake(*args, **kwargs)
+
+    return untagged
 
 
 @uses_private_names
@@ -48,6 +63,26 @@ def traced_line() -> tuple[str, int]:
     package = __file__.removesuffix("_torch/compiler.py")
     frames = [f for f in TracingContext.extract_stack() if not f.filename.startswith(package)]
     return (frames[-1].filename, frames[-1].lineno or 0) if frames else ("<compiled code>", 0)
+
+
+def constant(function: Callable[P, T]) -> Callable[P, T]:
+    """The compiler runs it while tracing, and keeps only the result."""
+    marked: Callable[P, T] = torch.compiler.assume_constant_result(function)
+    return marked
+
+
+def constant_of_object(function: Callable[[object], T]) -> Callable[[object], T]:
+    """As `constant`. Older compilers can pass it no object, and so break the graph."""
+    if RELEASE >= (2, 13):
+        return constant(function)
+    untraced: Callable[[object], T] = torch.compiler.disable(function)
+    return untraced
+
+
+def reduce_op_kinds() -> list[object]:
+    """`ReduceOp.SUM` and its kin."""
+    kinds = c10d().ReduceOp.RedOpType.__members__ if has_distributed() else ()
+    return [getattr(c10d().ReduceOp, name) for name in kinds]
 
 
 @dataclass
@@ -78,7 +113,7 @@ def _marking_mesh(method: Callable[..., T], mesh: Any, *args: Any, **kwargs: Any
 def _for_tracer(lookup: _Lookup) -> _Lookup:
     from torch._dynamo.variables.builder import SourcelessBuilder
 
-    SourcelessBuilder._type_handlers[_Lookup] = _traced_result
+    SourcelessBuilder._type_handlers[_Lookup] = _traced_result  # type: ignore[attr-defined]
     return lookup
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from meshcore._comm import arguments
 from meshcore._comm.compiled.handles import group_at
 from meshcore._comm.work import Work
-from meshcore._torch.compiler import keep_in_order
+from meshcore._torch.compiler import keep_in_order, never_recomputed
 from meshcore.errors import MeshError
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def _define(name: str, parameters: str, real: Any, fake: Any) -> Any:
     # A CUDA graph would replay the kernels alone, with nothing counted or watched.
     _library.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
     _library.impl(name, torch.compiler.disable(real), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"meshcore::{name}", fake, lib=_library)
+    torch.library.register_fake(f"meshcore::{name}", never_recomputed(fake), lib=_library)
     operator = getattr(torch.ops.meshcore, name).default
     keep_in_order(operator)
     return operator

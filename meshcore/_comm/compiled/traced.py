@@ -9,11 +9,13 @@ from meshcore._comm import arguments, gradients
 from meshcore._comm.compiled import operators
 from meshcore._comm.work import Work
 from meshcore._layout.shapes import as_integer
-from meshcore._torch.compiler import traced_line
+from meshcore._torch.compiler import constant, constant_of_object, reduce_op_kinds, traced_line
 from meshcore.errors import MeshError
 
 #: Stands for a tensor that this member does not pass. None is an argument, and a wrong one.
 _ABSENT = ...
+#: By `id`, which every release's compiler can take of them, and guards.
+_KINDS = {id(kind): operators.name_op(kind) for kind in reduce_op_kinds()}
 
 
 class TracedWork(Work):
@@ -104,7 +106,7 @@ class TracedCalls:
         except MeshError as error:
             operators.refuse(self._handle, error.args[0])
             return TracedWork(self._handle, None, None) if async_op else None
-        op = op if isinstance(op, str) else _name_op(op)
+        op = op if isinstance(op, str) else _KINDS.get(id(op)) or _name_op(op)
         call = self._handle, operation, _values(out), _values(t), op, members, *counts
         if async_op:
             return TracedWork(self._handle, operators.start(*call), out)
@@ -145,12 +147,12 @@ def _counts(splits: Any, name: str) -> list[int] | None:
     return [_integer(count, f"Each of {name}") for count in rows]
 
 
-@torch.compiler.assume_constant_result
+@constant_of_object
 def _name_op(op: object) -> str:
     return operators.name_op(op)
 
 
-@torch.compiler.assume_constant_result
+@constant
 def _warn(operation: str) -> bool:
     gradients.warn_once(operation, *traced_line())
     return True
