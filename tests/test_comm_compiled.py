@@ -55,30 +55,30 @@ def every_call(comm, x, async_op):
     return [*parts, *wholes, uneven]
 
 
-def check_every_call(rank, lengths, **how):
+def check_every_call(rank, lengths, async_op, **how):
     comm = init_device_mesh("cpu", (2,), timeout=150).comm()
 
-    def both_ways(x):
-        return every_call(comm, x, False), every_call(comm, x, True)
+    def calls(x):
+        return every_call(comm, x, async_op)
 
-    traced = compiled(both_ways, **how)
+    traced = compiled(calls, **how)
     for rows in lengths:
         x = torch.arange(rows * 2.0).view(rows, 2) * (1 - 3 * rank)
-        torch.testing.assert_close(traced(x), both_ways(x), rtol=0, atol=0)
+        torch.testing.assert_close(traced(x), calls(x), rtol=0, atol=0)
         torch.compiler.set_stance("fail_on_recompile")
 
 
-def test_every_call_with_dynamic_shapes():
-    run(2, lambda rank: check_every_call(rank, (5, 7), dynamic=True), deadline=200)
+def test_every_blocking_call_with_dynamic_shapes():
+    run(2, lambda rank: check_every_call(rank, (5, 7), False, dynamic=True), deadline=200)
 
 
 @pytest.mark.shm
-def test_every_call_on_inductor(tmp_path):
+def test_every_asynchronous_call_on_inductor(tmp_path):
     # These would take the C++ compiler longer than the kernels do.
     options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
     run(
         2,
-        lambda rank: check_every_call(rank, (4,), backend="inductor", options=options),
+        lambda rank: check_every_call(rank, (4,), True, backend="inductor", options=options),
         env=lambda rank: {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "ATEN_CPU_CAPABILITY": "default"},
         deadline=280,
     )

@@ -77,7 +77,11 @@ class Communicator:
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         """Reduce `t` in place. Every member gets the same bits."""
-        if is_traced() or getattr(t, "requires_grad", False):
+        try:  # Quicker than getattr, in a call that takes 2 microseconds.
+            special = is_traced() or t.requires_grad
+        except AttributeError:
+            special = True
+        if special:
             return self._calls_for(t).all_reduce(t, op, async_op=async_op)
         fast = self._fast
         if (
