@@ -178,6 +178,14 @@ def knows_groups(names: Sequence[str]) -> bool:
     return set(names) <= set(c10d()._world.pg_names.values())
 
 
+@uses_private_names
+def creator_of(transport: str) -> Callable[[Any, Any], Any]:
+    """What `add_backend` was given for a transport, under its own name or the prefixed one."""
+    plugins = c10d().Backend._plugins
+    found = plugins.get(f"meshcore_{transport}".upper()) or plugins[transport.upper()]
+    return found.creator_fn  # type: ignore[no-any-return]
+
+
 def knows_backend(name: str) -> bool:
     return name in c10d().Backend.backend_list
 

@@ -61,11 +61,15 @@ def a_group_for_a_device_type(c):
     return group.group_desc, [device.type for device in group._device_types]
 
 
-@scenario("group.split_group")
+@scenario("group.split_group", "dist.split_group")
 def a_split(c):
     ranks = [1] if c.rank == 1 else [0, 2]
     part = c.new_group().split_group(ranks, TIMEOUT, group_name=f"{c.backend} {ranks}")
     part.allreduce([c.tensor()]).wait()
+    if torch.__version__ >= "2.16":  # Until then, torch's function needs an accelerator.
+        part = dist.split_group(c.new_group(), [[0, 2], [1]], TIMEOUT)
+        c.groups.append(part)
+        dist.all_reduce(c.tensor(), group=part)
     return part.rank(), part.size()
 
 

@@ -31,7 +31,7 @@ _LEFT_OUT = {
     """,
     "needs a terminal": "dist.breakpoint",
     "refuses every backend that is not called gloo": "dist.monitored_barrier",
-    "is for groups that are bound to a device": "dist.shrink_group dist.split_group",
+    "is for groups that are bound to a device": "dist.shrink_group",
     "joins the groups of two jobs": "group.merge_remote_group",
 }
 

@@ -36,6 +36,8 @@ def sets_timeout() -> bool:
 
 def asks_for_one_backend() -> bool:
     """Whether the group that torch is making has the same backend for all its device types."""
+    if _frame_of("split_group"):
+        return True
     frame = _frame_of("_new_process_group_helper")
     config = frame and frame.f_locals.get("backend_config")
     return config is not None and len(set(config.get_device_backend_map().values())) == 1

@@ -1,17 +1,22 @@
 """The objects that torch knows a transport's group by."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshcore._torch import stores, tables
 from meshcore._torch.compat import RELEASE, c10d, uses_private_names
 from meshcore._torch.native_group import Part, assemble, attach_backends, checks_for_nan
 from meshcore._torch.python import callers
 from meshcore._torch.python.operations import Operations, Served
 from meshcore.backend import GroupSpec
+from meshcore.errors import UnsupportedError
 
 _c10d = c10d()
 
@@ -39,21 +44,52 @@ class _Backend(Operations, torch._C._distributed_c10d.Backend):  # type: ignore[
     A `Work` that comes back that way can only be awaited: it has no `is_completed` and no sender.
     """
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: Served, spec: GroupSpec) -> None:
         torch._C._distributed_c10d.Backend.__init__(self, served.calls.rank, served.calls.size)
-        self.serve(served)
+        self.serve(served, spec)
 
 
 class _Group(Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc]
     """Calls from Python do not pass through C++."""
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: Served, spec: GroupSpec) -> None:
         _c10d.ProcessGroup.__init__(self, served.calls.rank, served.calls.size)
-        self.serve(served)
+        self.serve(served, spec)
+        self._spec = spec
+        self._splits = itertools.count()
 
     def get_group_store(self) -> Any:
         """A subclass cannot pass one to the constructor."""
-        return _c10d._get_process_group_store(self)
+        return self._spec.store
+
+    @uses_private_names
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> Any:
+        """The members connect afresh, as for `new_group`."""
+        spec, number = self._spec, next(self._splits)
+        if not self.supports_splitting:
+            raise UnsupportedError("A transport is split only on the CPU. Use dist.new_group.")
+        if spec.rank not in ranks:
+            return None
+        name = group_name or f"{spec.name}:split:{list(ranks)}"
+        request = SimpleNamespace(
+            store=stores.prefixed(f"split/{name}/{list(ranks)}", spec.store),
+            group_rank=list(ranks).index(spec.rank),
+            group_size=len(ranks),
+            timeout=timeout or spec.timeout,
+            group_id=name,
+            global_ranks_in_group=[spec.ranks[member] for member in ranks],
+        )
+        part = tables.creator_of(self._calls.backend)(request, None)
+        part._set_group_desc(group_desc or f"{self.group_desc}:split:{number}")
+        return part
 
     def route_cpu_tensors(self, group: Any) -> None:
         """Do by hand what c10d's dispatcher does for a group with two backends."""
@@ -67,7 +103,7 @@ class _GroupWithBackend(_Group):
     """From 2.14."""
 
     def __init__(self, served: Served, parts: list[Part], spec: GroupSpec) -> None:
-        super().__init__(served)
+        super().__init__(served, spec)
         attach_backends(self, parts, spec, bind=False)
         self._ordinary = assemble(parts, spec, bind=False)
 
@@ -89,7 +125,7 @@ class _GroupAlone(_Group):
     """Before 2.14 it has no backend, and stands in for one."""
 
     def __init__(self, served: Served, device_types: Sequence[str], spec: GroupSpec) -> None:
-        super().__init__(served)
+        super().__init__(served, spec)
         self._devices = list(map(torch.device, device_types))
         self._name = spec.name
         self._description = spec.description
@@ -127,7 +163,7 @@ def for_c10d(served: Served, device_types: Sequence[str], spec: GroupSpec) -> An
     If that is a whole group, torch adds no other backend to it.
     """
     if RELEASE >= (2, 14) and (checks_for_nan() or not callers.asks_for_one_backend()):
-        return _Backend(served)
+        return _Backend(served, spec)
     return process_group(served, device_types, spec, None)
 
 
@@ -137,7 +173,7 @@ def process_group(
 ) -> Any:
     group: _Group
     if RELEASE >= (2, 14):
-        parts = [Part("custom", device_types, _Backend(served)), *filter(None, [cpu])]
+        parts = [Part("custom", device_types, _Backend(served, spec)), *filter(None, [cpu])]
         if checks_for_nan():
             return assemble(parts, spec, bind=False)
         group = _GroupWithBackend(served, parts, spec)

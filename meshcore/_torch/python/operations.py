@@ -16,6 +16,7 @@ from meshcore._torch.python import callers
 from meshcore._torch.python.lists import check_list, copy_to_all, deal, joined, only, widest
 from meshcore._torch.python.overloads import Method, collective
 from meshcore._torch.python.work import FAILURES, HostWorks, StreamWorks, as_on_gloo
+from meshcore.backend import GroupSpec
 from meshcore.errors import MeshError
 
 _KINDS = c10d().ReduceOp.RedOpType.__members__
@@ -59,7 +60,9 @@ class Operations:
     supports_time_estimate = _supports_time_estimate = False
     supports_reconfigure = supports_window = supports_abort_hooks = False
 
-    def serve(self, served: Served) -> None:
+    def serve(self, served: Served, spec: GroupSpec) -> None:
+        # On an accelerator torch would take it for NCCL's kind, and split every new group.
+        self.supports_splitting = spec.device.type == "cpu"
         self._served, self._calls, self._work = served, served.calls, served.works.make
         self.with_timeout = served.with_timeout
         self._coalesced: list[Any] | None = None
@@ -120,14 +123,25 @@ class Operations:
 
     @collective("Allgather", 0, 0)
     def all_gather_single(self, out: Tensor, t: Tensor, opts: Any) -> Any:
-        return self._work([self._all_gather(out, t, opts.asyncOp)], [out])
+        work = self._work([self._all_gather(out, t, opts.asyncOp)], [out])
+        work.present = self._by_member
+        return work
 
     @collective("Allgather", 1, 1)
     def all_gather_single_coalesced(
         self, outs: list[Tensor], tensors: list[Tensor], opts: Any
     ) -> Any:
         pairs = zip(outs, tensors, strict=True)
-        return self._work([self._all_gather(*pair, opts.asyncOp) for pair in pairs], outs)
+        work = self._work([self._all_gather(*pair, opts.asyncOp) for pair in pairs], outs)
+        work.present = partial(self._by_member, nested=True)
+        return work
+
+    def _by_member(self, outs: list[Tensor], nested: bool = False) -> list[Any]:
+        """Gloo gives a gather's result in parts, and NCCL whole."""
+        if not outs[0].is_cpu:
+            return outs
+        rows = zip(*(out.detach().tensor_split(self._calls.size) for out in outs), strict=True)
+        return [list(row) if nested else row[0] for row in rows]
 
     def _all_gather(self, out: Tensor, t: Tensor, background: bool) -> Any:
         if out.ndim != 1 and out.shape[1:] != t.shape[1:] and out.is_contiguous():

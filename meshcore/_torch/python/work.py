@@ -89,6 +89,8 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
     #: meshcore's. A call that has already ended gives None.
     works: Sequence[Any]
     tensors: list[Tensor]
+    #: Makes the result of them, if it is asked for.
+    present: Callable[[list[Tensor]], list[Any]] = list
     #: For a receive: what has its sender as `src`.
     receive: Any = None
 
@@ -119,7 +121,7 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
         return [p for work in self.works if work for p in pending_of(work) if not p.done()]
 
     def result(self) -> list[Tensor]:
-        return self.tensors
+        return self.present(self.tensors)
 
     def _source_rank(self) -> int:
         return int(super()._source_rank() if self.receive is None else self.receive.src)
@@ -133,7 +135,7 @@ class _HostWork(_Work):
     def get_future(self) -> Any:
         ended: torch.futures.Future[None] = torch.futures.Future()
         # Raising in a callback is the only way to give C++ callers, such as DDP, a failed future.
-        future = ended.then(lambda _: self.wait() and self.tensors)
+        future = ended.then(lambda _: self.wait() and self.result())
         if running := self._running():
             # Not on the queue's thread: a callback may await another collective, as PowerSGD's do.
             running[-1].when_ended(
@@ -151,5 +153,5 @@ class _StreamWork(_Work):
     def get_future(self) -> Any:
         """Like NCCL's, it is complete at once, and makes its users' streams wait."""
         future: Any = torch.futures.Future(devices=[self.maker.device])
-        self.maker.follow(partial(future.set_result, self.tensors))
+        self.maker.follow(partial(future.set_result, self.result()))
         return future
