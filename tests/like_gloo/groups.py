@@ -61,16 +61,20 @@ def a_group_for_a_device_type(c):
     return group.group_desc, [device.type for device in group._device_types]
 
 
-@scenario("group.split_group", "dist.split_group")
+@scenario("group.split_group", "dist.split_group", computed=True)
 def a_split(c):
+    """Gloo is no reference here: its splits of one group now and then connect the wrong ranks."""
     ranks = [1] if c.rank == 1 else [0, 2]
-    part = c.new_group().split_group(ranks, TIMEOUT, group_name=f"{c.backend} {ranks}")
-    part.allreduce([c.tensor()]).wait()
+    parts = [c.new_group().split_group(ranks, TIMEOUT, group_name=f"{c.backend} {ranks}")]
     if torch.__version__ >= "2.16":  # Until then, torch's function needs an accelerator.
-        part = dist.split_group(c.new_group(), [[0, 2], [1]], TIMEOUT)
-        c.groups.append(part)
-        dist.all_reduce(c.tensor(), group=part)
-    return part.rank(), part.size()
+        parts.append(dist.split_group(c.new_group(), [[0, 2], [1]], TIMEOUT))
+        c.groups.append(parts[-1])
+    found = []
+    for part in parts:
+        part.allreduce([t := torch.tensor([c.rank + 1])]).wait()
+        found.append([part.rank(), part.size(), t.item()])
+    expected = [ranks.index(c.rank), len(ranks), sum(ranks) + len(ranks)]
+    return found, [expected] * len(parts)
 
 
 @scenario()
