@@ -39,7 +39,8 @@ def keep_in_order(operator: Any) -> None:
     _register_effectful_op(operator, _EffectType.ORDERED)
     torch.fx.node.has_side_effect(operator)
     SAC_IGNORED_OPS.add(operator)  # A checkpoint's policy would undo `never_recomputed`.
-    lowering.register_lowering(operator, type_promotion_kind=None)(lower_after_previous)
+    if RELEASE < (2, 16):
+        lowering.register_lowering(operator, type_promotion_kind=None)(lower_after_previous)
 
 
 def never_recomputed(fake: Callable[P, T]) -> Callable[P, T]:

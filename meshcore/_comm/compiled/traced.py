@@ -80,7 +80,7 @@ class TracedCalls:
         return self._emit("sendrecv", async_op, out, t, dst=dst, src=src)
 
     def _is_own(self, member: Any) -> bool:
-        return bool(member == self._communicator.rank)
+        return member == self._communicator.rank  # type: ignore[no-any-return]
 
     def _emit(
         self,
