@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 
 import meshcore
+from meshcore._torch import flight_recorder
 from meshcore._util.signal_flag import SignalFlag
 from support.ranks import run
-from support.watched import KINDS, WARN_AFTER, plain_job, watched
+from support.watched import KINDS, WARN_AFTER, eventually, plain_job, watched
 
 pytestmark = pytest.mark.bridge
 
@@ -91,6 +92,26 @@ def test_the_default_world_watches_by_itself(backend):
         assert (entry["ranks"], entry["only_waiting"]) == ([3], [0, 1, 2])
 
 
+def test_a_healthy_job_has_its_flight_recorder_left_alone():
+    """A dump can crash the process during a group's first call."""
+
+    def main(rank):
+        dumps, read = [], flight_recorder.counters
+        flight_recorder.counters = lambda backends: dumps.append(1) or read(backends)
+        watchdog = meshcore.watch(warn_after=60)
+        dist.init_process_group("gloo")
+        for _ in range(4):
+            summed(group=dist.new_group())
+            time.sleep(0.3)
+        while_healthy = len(dumps)
+        meshcore.watch(warn_after=1)
+        eventually(lambda: dumps, 10)
+        watchdog.stop()
+        return while_healthy
+
+    assert run(2, main) == [0, 0]
+
+
 def test_ranks_that_wait_for_each_other():
     def main(rank):
         begin()
@@ -111,6 +132,20 @@ def test_ranks_that_wait_for_each_other():
             [3],
         )
         assert re.search(r"rank 0 .* recv from rank 1 .* waits for rank 1\.", entry["message"])
+
+
+@pytest.mark.shm
+def test_a_receive_from_any_rank_waits_for_the_one_that_is_free():
+    def main(rank):
+        meshcore.register_with_torch()
+        begin("shm")
+        if rank < 2:
+            dist.recv(torch.ones(1), 0 if rank else None)
+        time.sleep(600)
+
+    with watched(3, main) as job:
+        entry = job.verdict(then=0)
+        assert (entry["ranks"], entry["only_waiting"]) == ([2], [0, 1])
 
 
 def test_waits_with_hidden_peers_and_nobody_free():

@@ -1,4 +1,8 @@
-"""Reading torch's flight recorders, which hold each process's last 2,000 calls."""
+"""Reading torch's flight recorders, which hold each process's last 2,000 calls.
+
+Read them rarely. A dump takes no lock on the table of groups, and so can crash the process if it
+falls in the instant at which a group's first call is entered there.
+"""
 
 import math
 import pickle
@@ -11,6 +15,8 @@ import torch
 
 from meshcore._torch.compat import RELEASE, uses_private_names
 from meshcore._util.threads import is_own_thread
+
+_STAGES = ("enqueued", "started", "completed")
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,23 @@ class Entry:
     finished: bool
 
 
+@dataclass(frozen=True)
+class Counters:
+    """The numbers of a group's last calls."""
+
+    enqueued: int
+    started: int
+    completed: int
+
+
 @uses_private_names
-def counters(backends: Iterable[str]) -> list[object]:
-    """Something that changes whenever a call is made or ends. It takes microseconds."""
-    return [dump.get("pg_status") for dump in _dumps(backends, entries=False)]
+def counters(backends: Iterable[str]) -> list[Counters]:
+    """They change whenever a call is made or ends. This takes microseconds."""
+    return [
+        Counters(*(raw[f"last_{stage}_collective"] for stage in _STAGES))
+        for dump in _dumps(backends, entries=False)
+        for raw in dump.get("pg_status", {}).values()
+    ]
 
 
 @uses_private_names

@@ -159,7 +159,7 @@ class Loop:
         member.settings = self.settings
         seconds = max(min(_TICK, self.settings.overdue / 4), _TICK_WITHOUT_GROUP)
         if member.last_status is None:
-            member.observer.sample()
+            member.observer.sample(self.settings.overdue / 2)
             judge.tick()
         else:
             seconds = _TICK_WITHOUT_GROUP

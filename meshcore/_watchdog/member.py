@@ -127,7 +127,10 @@ class Member:
                 self.store_failed = None
                 self.answer()
         elif self.channel.is_woken(self.rank, seconds, interrupt):
-            self.answer()
+            if self.channel.surveys():
+                self.answer()
+            else:  # Nobody asks: the deputy is woken when it or rank 0 joins.
+                self._learn_of_rank_zero(self.channel)
 
     def status(self) -> Status:
         status = self.last_status or self.observer.status(self.settings.settled)

@@ -16,7 +16,7 @@ from meshcore._diagnosis import stack
 from meshcore._diagnosis.status import AgreementStatus, GroupStatus, Status
 from meshcore._diagnosis.stragglers import Series
 from meshcore._torch import flight_recorder, native_group, tables, waits
-from meshcore._torch.flight_recorder import Entry
+from meshcore._torch.flight_recorder import Counters, Entry
 from meshcore._util.threads import NAME_PREFIX
 from meshcore._watchdog.observing import own_groups
 from meshcore._watchdog.observing.own_groups import OwnGroup
@@ -48,7 +48,7 @@ class Observer:
 
     def __init__(self, process: Process, thread: threading.Thread) -> None:
         self.process = process
-        #: Changes with every call that begins or ends.
+        #: Changes with every call that begins, or is seen to end.
         self.serial = 0
         #: Seconds since then.
         self.idle = 0.0
@@ -57,10 +57,16 @@ class Observer:
         self._issued: dict[str, int | None] = {}
         self._signs: object = None
         self._sampled = time.monotonic()
+        #: The recorder's, if they were read since the signs changed, and `idle` at that time.
+        self._counters: list[Counters] | None = None
+        self._counters_read = 0.0
         self._entries: tuple[int, list[Entry]] = -1, []
 
-    def sample(self) -> None:
-        """This is all that a healthy job pays for."""
+    def sample(self, patience: float = 0.0) -> None:
+        """This is all that a healthy job pays for.
+
+        The flight recorder is left alone until the rank has been idle for `patience` seconds.
+        """
         if tables.default_group() is None:  # A last verdict needs the groups that were known.
             self._issued = dict.fromkeys(self._issued)
         else:
@@ -73,14 +79,29 @@ class Observer:
         blocked: object = bool(polling or (frame and _is_in_wait(frame)))
         if frame and None in self._issued.values() and waits.in_c10d(frame):
             blocked = frame  # With no counts, only this tells one call from the next.
-        counters = flight_recorder.counters(self._backends())
-        signs = self._issued, counters, own, agreement, blocked
+        signs = self._issued, own, agreement, blocked
         now = time.monotonic()
         if signs == self._signs:
             self.idle += min(now - self._sampled, _LONGEST_STEP)
         else:
-            self._signs, self.serial, self.idle = signs, self.serial + 1, 0.0
+            self._signs, self._counters = signs, None
+            self._note_progress()
         self._sampled = now
+        pending = any(group.completed != group.enqueued for group in self._counters or ())
+        if pending or None in self._issued.values() or self.idle - self._counters_read >= patience:
+            self._read_counters()
+
+    def _read_counters(self) -> None:
+        """They show calls that end, and those of a backend that keeps no count."""
+        before, self._counters = self._counters, flight_recorder.counters(self._backends())
+        if before is None:
+            self._entries = -1, []
+        elif before != self._counters:
+            self._note_progress()
+        self._counters_read = self.idle
+
+    def _note_progress(self) -> None:
+        self.serial, self.idle, self._counters_read = self.serial + 1, 0.0, 0.0
 
     def status(self, settled: float) -> Status:
         """A wait that is younger than `settled` seconds does not count."""
