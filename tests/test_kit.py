@@ -1,6 +1,5 @@
 """The conformance kit can fail, and says what is wrong. Also: transports outside the kit."""
 
-import contextlib
 import importlib
 import json
 import re
@@ -57,12 +56,15 @@ def _examples_importable(monkeypatch):
         ("clampsinfinity", "all_reduce", "should be -?inf"),
         ("comparesbytesunsigned", "all_reduce", r"\(min\) of torch.int8"),
         ("xorisor", "all_reduce", r"\(bxor\)"),
+        ("onereceiveatatime", "receives from any rank", "timed out"),
+        ("droppedtail", "tags", "the message with tag 1, out of order"),
+        ("wrongorder", "uneven lists", "all_gather into an uneven list"),
         ("breakspremulsum", "PREMUL_SUM", "PREMUL_SUM"),
     ],
 )
 def test_a_faulty_transport_is_caught(monkeypatch, backend, check, message):
     monkeypatch.setattr(_runner, "_FAULT_HANG", 4)
-    ranks = 3 if "odd" in backend else 2
+    ranks = 3 if backend.startswith(("odd", "onereceive")) else 2
     (result,) = check_backend(backend, ranks, only=[check], plugins=["support.faulty"])
     assert result.status == "failed"
     assert re.search(message, result.failure, re.DOTALL), result.failure
@@ -140,15 +142,15 @@ def test_calls_that_nobody_awaits():
         mesh = meshcore.init_device_mesh("cpu", (2,), backend="sockets")
         mesh.set_timeout(0.3)
         if rank == 0:
-            mesh.comm().recv(t, 1, async_op=True)
+            mesh.comm().recv(t, 1, async_op=True)  # Its timeout would run from a wait.
             time.sleep(1)
-            mesh.set_timeout(20)
-            dist.barrier()
-            with pytest.raises(meshcore.CommTimeoutError):  # It must not get the first's message.
-                mesh.comm().recv(t[:1], 1)
+        mesh.set_timeout(20)
+        dist.barrier()
+        if rank == 0:
+            mesh.comm().recv(second := torch.zeros(1), 1)
+            assert (t[-1].item(), second.item()) == (7, 8)
         else:
-            dist.barrier()
-            with contextlib.suppress(meshcore.CommError):
-                mesh.comm().send(t[:1], 0)
+            mesh.comm().send(torch.full_like(t, 7), 0)
+            mesh.comm().send(torch.tensor([8.0]), 0)
 
     run(2, main)

@@ -27,6 +27,7 @@ def test_conformance_on_two_ranks(monkeypatch, tmp_path, mpiexec):
     for name, value in mpi4py_environment(mpiexec, tmp_path).items():
         monkeypatch.setenv(name, value)
     checks = [*OPERATIONS, "permuted and overlapping groups", "DDP", "FSDP2", "timeouts"]
+    checks += ["tags", "receives from any rank", "uneven lists", "sparse tensors", "DDP with join"]
     results = check_backend("mpi", 2, only=checks)
     assert [result.failure for result in results] == [None] * len(checks)
     assert {result.status for result in results[1 : len(OPERATIONS)]} == {"native", "derived"}
@@ -80,6 +81,23 @@ from mpi4py import MPI
 assert len(set(MPI.COMM_WORLD.allgather(comm._group.collectives))) == 1
 """
     under(OPEN_MPI, 3, source)
+
+
+def test_a_job_ends_cleanly_after_a_receive_from_any_rank(under):
+    """It leaves a receive from rank 1 posted in MPI, which closing must cancel."""
+    source = """
+import torch, torch.distributed as dist, meshcore
+mesh = meshcore.init_device_mesh("cpu", (3,), backend="mpi")
+t, group = torch.tensor([mesh.get_rank()]), mesh.get_group()
+work = dist.irecv(t, group=group) if mesh.get_rank() == 0 else None
+mesh.comm().barrier()
+if work:
+    work.wait()
+    print(f"received {t.item()}", flush=True)
+elif mesh.get_rank() == 2:
+    dist.send(t, 0, group)
+"""
+    assert "received 2" in under(OPEN_MPI, 3, source, deadline=90)
 
 
 def test_a_large_collective_names_the_missing_rank(under):

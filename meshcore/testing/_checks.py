@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import meshcore
-from meshcore.testing import _behaviour, _failures, _operations, _tools
+from meshcore.testing import _behaviour, _failures, _operations, _tools, _torch_forms
 from meshcore.testing._trial import BrokenContractError, Trial
 
 OPERATION_TIMEOUT = 20.0
@@ -50,7 +50,13 @@ CHECKS = (
     Check("calls do not block", _behaviour.check_host_goes_on, 2),
     Check("permuted and overlapping groups", _behaviour.check_groups, 2),
     Check("close and leaks", _behaviour.check_close),
+    Check("tags", _torch_forms.check_tags, 2),
+    Check("receives from any rank", _torch_forms.check_any_source, 2),
+    Check("uneven lists", _torch_forms.check_lists),
+    Check("coalesced calls", _torch_forms.check_coalescing),
+    Check("sparse tensors", _torch_forms.check_sparse),
     Check("DDP", _tools.check_ddp),
+    Check("DDP with join", _tools.check_ddp_join, 2),
     Check("FSDP2", _tools.check_fsdp),
     Check("PREMUL_SUM", _tools.check_premul_sum),
     Check("FSDP2 with TP", _tools.check_fsdp_with_tp),

@@ -26,10 +26,12 @@ def batch(step: int, rows: int = 24) -> Tensor:
     return torch.randn(rows, 6, generator=torch.Generator().manual_seed(step))
 
 
-def train(model: nn.Module, share: int = 0, shares: int = 1, device: Any = "cpu") -> None:
-    """Three steps on one of `shares` equal parts of each batch."""
+def train(
+    model: nn.Module, share: int = 0, shares: int = 1, device: Any = "cpu", steps: int = 3
+) -> None:
+    """Steps on one of `shares` equal parts of each batch."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
-    for step in range(3):
+    for step in range(steps):
         model(batch(step).chunk(shares)[share].to(device)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -56,6 +58,15 @@ def check_ddp(trial: Trial) -> None:
     model = nn.parallel.DistributedDataParallel(small_model(trial.device), process_group=group)
     train(model, trial.rank, trial.size, trial.device)
     require_trained_alike(model, "DDP")
+
+
+def check_ddp_join(trial: Trial) -> None:
+    """All ranks see the same batches, and the last alone takes the final step."""
+    group = trial.mesh().get_group()
+    model = nn.parallel.DistributedDataParallel(small_model(trial.device), process_group=group)
+    with model.join(divide_by_initial_world_size=False):
+        train(model, device=trial.device, steps=3 if trial.rank == trial.size - 1 else 2)
+    require_trained_alike(model, "DDP with uneven inputs")
 
 
 def check_fsdp(trial: Trial) -> None:

@@ -3,7 +3,7 @@
 import torch_acme
 from acme_c10d import C10dOptions
 
-from support.accelerator_suite import Faults, Groups, Kit, Splitting, Watched
+from support.accelerator_suite import FOR_TRANSPORTS, Faults, Groups, Kit, Splitting, Watched
 
 
 class OnAcme:
@@ -17,12 +17,12 @@ class OnAcme:
 
 
 class TestKit(OnAcme, Kit):
-    pass
+    unsupported = frozenset(("tags", "receives from any rank", "sparse tensors"))
 
 
 class TestC10dKit(OnAcme, Kit):
     backend, ranks = "acmec10d", 2
-    unsupported = frozenset(["PREMUL_SUM"])
+    unsupported = FOR_TRANSPORTS | {"PREMUL_SUM"}
     test_tools_on_two_ranks = None
 
 

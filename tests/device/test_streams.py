@@ -326,6 +326,24 @@ def test_ddp_with_buckets_and_unused_parameters_and_a_batch_beside_gloo(route):
     assert run(2, main) == [1, 0]
 
 
+@on_ranks(2)
+def test_what_a_stream_cannot_serve_is_refused_and_the_group_goes_on(rank):
+    group = init_device_mesh("acme", (2,), backend="acmeccl").get_group()
+    for call, message in (
+        (lambda: dist.send(ones(), 1 - rank, group, tag=1), "tag=1. Leave the tag out"),
+        (lambda: dist.recv(ones(), group=group), "a receive from any rank. Pass src"),
+        (group.monitored_barrier, "monitored_barrier. Call it on get_cpu_group"),
+        (lambda: group.split_group([0, 1]), "Use dist.new_group"),
+    ):
+        with pytest.raises(meshcore.UnsupportedError, match=message):
+            call()
+    with dist._coalescing_manager(group, torch.device("acme"), async_ops=True) as calls:
+        dist.all_reduce(t := late(3), group=group)
+        dist.all_reduce(other := late(4), group=group)
+    calls.wait()
+    assert (t[0].item(), other[0].item()) == (6, 8)
+
+
 @pytest.mark.parametrize("accelerator_known", [True, False])
 def test_a_host_with_the_plugin_and_none_of_its_devices_takes_the_cpu(accelerator_known):
     def main(rank):

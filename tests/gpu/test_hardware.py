@@ -7,7 +7,7 @@ import torch.distributed as dist
 from meshcore.testing import check_backend
 from meshcore.testing._operations import OPERATIONS
 from meshcore_nccl import NcclOptions
-from support.accelerator_suite import Faults, Groups, Kit, Splitting, Watched
+from support.accelerator_suite import FOR_TRANSPORTS, Faults, Groups, Kit, Splitting, Watched
 from support.ranks import run
 
 
@@ -51,4 +51,4 @@ class TestNccl(Kit, Groups, Splitting, Faults, Watched):
 class TestXccl(Kit):
     backend, device_type = "xccl", "xpu"
     ranks = min(torch.xpu.device_count(), 4)
-    unsupported = frozenset(("PREMUL_SUM", "timeouts", "close unblocks", "dead peer"))
+    unsupported = FOR_TRANSPORTS | {"PREMUL_SUM", "timeouts", "close unblocks", "dead peer"}

@@ -24,6 +24,10 @@ from support.programs import ROOT, execute
 from support.ranks import outcomes, run
 from support.watched import KINDS, plain_job
 
+#: The kit's checks that leave a native backend out.
+FOR_TRANSPORTS = frozenset(
+    ("tags", "receives from any rank", "uneven lists", "coalesced calls", "sparse tensors")
+)
 on_2_and_4 = pytest.mark.parametrize("size", [2, 4])
 
 
@@ -67,7 +71,7 @@ class Target:
 @pytest.mark.timeout(570)
 class Kit(Target):
     ranks = 4
-    unsupported = frozenset()
+    unsupported = FOR_TRANSPORTS
 
     def test_operations(self):
         assert not self.assert_conforms(self.ranks, OPERATIONS)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import threading
 import time
 
 import torch
@@ -56,6 +57,14 @@ class FlippedBit(Faulty):
         super().recv(t, src, timeout)
         if t.numel() > 16:
             t[-1] ^= 1
+
+
+class OneReceiveAtATime(Faulty):
+    receiving = threading.Lock()
+
+    def recv(self, t, src, timeout):
+        with self.receiving:
+            super().recv(t, src, min(timeout, 3))
 
 
 class IgnoredTimeout(Faulty):
