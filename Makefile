@@ -64,8 +64,8 @@ lint: $(VENV)/ready
 	$(BIN)/lint-imports
 
 bench: $(VENV)/ready
-	for name in geometry dtensor overhead startup startup_scale agreement mpi training \
-		watchdog_cost watchdog_scale; do \
+	for name in geometry dtensor overhead calls startup startup_scale agreement mpi \
+		training watchdog_cost watchdog_scale; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/shm.py --plot docs/shm.svg
 	for ranks in 2 4 8; do $(BIN)/python benchmarks/shm.py --ranks $$ranks || exit; done

@@ -76,10 +76,11 @@ def main() -> None:
     floors = {
         f"floor of {k}": call for k, call in through_torch(dist.new_group(backend="idle")).items()
     }
-    bare = partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, torch.zeros(256).numpy())
+    t, bare = torch.zeros(256), partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE)
     calls: Calls = {
         **through_comm(mesh.comm()),
-        "Open MPI": bare,
+        "Open MPI, on an array": partial(bare, t.numpy()),
+        "Open MPI, on a tensor's array": lambda: bare(t.numpy()),
         **through_torch(mesh.get_group()),
     }
     found = medians(calls | floors, 61, 500)
