@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from meshcore._util.threads import NAME_PREFIX, join_threads
@@ -10,6 +11,8 @@ from meshcore._util.threads import NAME_PREFIX, join_threads
 #: as long for the GIL anyway.
 _POLL_INTERVAL = 0.005
 _POLLS = 4
+#: A poll may fall between a call and its wait, which is no sign that the caller has other work.
+_GRACE = 0.0005
 
 
 class Background:
@@ -49,13 +52,19 @@ class Background:
     def join(self, seconds: float) -> None:
         join_threads([self._thread], seconds)
 
+    def _caller_comes(self) -> bool:
+        self.caller_ran = False
+        time.sleep(_GRACE)
+        return self.caller_ran
+
     def _serve(self) -> None:
         going_on = True
         while going_on:
             try:
                 going_on = self._calls.get(timeout=_POLL_INTERVAL if self._polls_left else None)
             except queue.Empty:
-                going_on = True
+                if self._is_due() and self._caller_comes():
+                    continue
             self._polls_left = _POLLS if self.caller_ran else max(self._polls_left - 1, 0)
             self.caller_ran = False
             if self._is_due() or not going_on:
