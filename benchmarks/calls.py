@@ -83,7 +83,8 @@ def main() -> None:
         "Open MPI, on a tensor's array": lambda: bare(t.numpy()),
         **through_torch(mesh.get_group()),
     }
-    found = medians(calls | floors, 61, 500)
+    # A turn that does not communicate leaves the ranks apart, which the next must not pay for.
+    found = medians(calls | floors, 61, 500, MPI.COMM_WORLD.Barrier)
     unit = found["comm().all_reduce"]
     for name in calls if mesh.get_rank() == 0 else ():
         floor = found.get(f"floor of {name}")

@@ -24,7 +24,10 @@ def in_turns(
 
 
 def medians(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    calls: int = 1,
+    align: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
-    samples = in_turns(contenders, rounds, calls)
+    samples = in_turns(contenders, rounds, calls, align)
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -1,6 +1,7 @@
 """Training steps on shm, on Gloo, and with no communication, which is the limit.
 
-The jobs are the demo, and DDP on distilgpt2, which is downloaded.
+The jobs are the demo, and DDP on distilgpt2, which is downloaded. A fourth backend only waits for
+the other ranks in each call, which shows how much of the cost is their uneven pace.
 """
 
 import argparse
@@ -20,37 +21,56 @@ import meshcore
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import train
 
-BACKENDS = ("gloo", "shm", "nothing")
+BACKENDS = ("gloo", "shm", "waiting", "nothing")
 
 
 class Silence(meshcore.Transport):
-    """Fills outputs from this rank's own input."""
+    """Calls `wait`, and fills outputs from this rank's own input."""
 
-    def nothing(self, *arguments: Any) -> None:
-        pass
+    def __init__(self, wait: Callable[[float], None], close: Callable[[], None]) -> None:
+        self._wait, self._close = wait, close
 
-    send = recv = close = all_reduce = broadcast = nothing  # type: ignore[assignment]
+    def barrier(self, *arguments: Any) -> None:
+        self._wait(arguments[-1])
+
+    send = recv = all_reduce = broadcast = all_to_all = barrier  # type: ignore[assignment]
 
     def all_gather(self, out: torch.Tensor, t: torch.Tensor, timeout: float) -> None:
+        self._wait(timeout)
         out.view(-1, len(t)).copy_(t)
 
     def scatter(self, out: torch.Tensor, t: torch.Tensor | None, src: int, timeout: float) -> None:
         out.fill_(0.01)
 
     def reduce_scatter(self, out: torch.Tensor, t: torch.Tensor, op: str, timeout: float) -> None:
+        self._wait(timeout)
         out.copy_(t[: len(out)])
+
+    def close(self) -> None:
+        self._close()
 
 
 class SilentBackend(meshcore.Backend):
     name, device_types = "nothing", ("cpu",)
 
     def connect(self, spec: meshcore.GroupSpec) -> Silence:
-        return Silence()
+        return Silence(lambda timeout: None, lambda: None)
+
+
+class WaitingBackend(meshcore.Backend):
+    name, device_types = "waiting", ("cpu",)
+
+    def unsuitable_reason(self, spec: meshcore.GroupSpec) -> str | None:
+        return meshcore.get_backend("shm").unsuitable_reason(spec)
+
+    def connect(self, spec: meshcore.GroupSpec) -> Silence:
+        shm: Any = meshcore.get_backend("shm").connect(spec)
+        return Silence(shm.barrier, shm.close)
 
 
 @meshcore.hookimpl
 def meshcore_backends() -> list[meshcore.Backend]:
-    return [SilentBackend()]
+    return [SilentBackend(), WaitingBackend()]
 
 
 def demo_on(backend: str) -> Callable[[], None]:
@@ -89,26 +109,27 @@ def ddp_on(backend: str) -> Callable[[], None]:
 
 
 #: Each job with its number of rounds, and of steps in a turn.
-JOBS = {"demo": (demo_on, 101, 3), "distilgpt2": (ddp_on, 31, 1)}
+JOBS = {"demo": (demo_on, 101, 3), "distilgpt2": (ddp_on, 21, 1)}
 
 
 def compare(job: str) -> None:
     meshcore.register_plugin(sys.modules[__name__])
     world = meshcore.init(device="cpu")
-    step_on, rounds, calls = JOBS[job]
+    step_on, count, calls = JOBS[job]
     steps = {backend: step_on(backend) for backend in BACKENDS}
     in_turns(steps, 2, 1, torch.distributed.barrier)  # DDP makes its buckets anew after a step.
-    found = in_turns(steps, rounds, calls, torch.distributed.barrier)
-    gloo, shm, nothing = (statistics.median(found[backend]) for backend in BACKENDS)
-    # Within a round the machine's speed changes least.
-    shares = [(g - s) / (g - n) for g, s, n in zip(*found.values(), strict=True)]
-    low, middle, high = statistics.quantiles(shares, n=4)
+    found = in_turns(steps, count, calls, torch.distributed.barrier)
     if world.rank == 0:
-        print(
-            f"{job} on {world.size} ranks: Gloo {1e3 * gloo:.0f} ms, shm {1e3 * shm:.0f} ms "
-            f"({gloo / shm:.2f}x), nothing {1e3 * nothing:.0f} ms ({gloo / nothing:.2f}x). shm "
-            f"removes {middle:.0%} of Gloo's cost (quartiles {low:.0%} and {high:.0%})."
-        )
+        print(f"{job} on {world.size} ranks")
+        for backend, times in found.items():
+            # Within a round the machine's speed changes least.
+            rounds = zip(found["gloo"], times, found["nothing"], strict=True)
+            shares = [(gloo - own) / (gloo - nothing) for gloo, own, nothing in rounds]
+            low, middle, high = statistics.quantiles(shares, n=4)
+            print(
+                f"  {backend:8}{1e3 * statistics.median(times):6.0f} ms, removes {middle:4.0%} "
+                f"of Gloo's cost (quartiles {low:.0%} and {high:.0%})"
+            )
 
 
 def main() -> None:

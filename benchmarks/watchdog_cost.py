@@ -10,7 +10,7 @@ from collections.abc import Callable
 import psutil
 import torch
 import torch.distributed as dist
-from training import step_on
+from training import demo_on
 
 import meshcore
 
@@ -64,7 +64,7 @@ def main() -> None:
     meshcore.watch().stop()
     meshcore.init(device="cpu", backend="gloo")
     t = torch.zeros(256)
-    compare("the demo's step", step_on("gloo"))
+    compare("the demo's step", demo_on("gloo"))
     compare("1 KiB all_reduce", lambda: dist.all_reduce(t))
     compare("an idle rank", lambda: time.sleep(0.25))
 
