@@ -183,9 +183,11 @@ def a_receive_is_timed_from_its_wait(c):
     return c.rank == 1 and dist.send(t, 0, group)
 
 
-@scenario("group.monitored_barrier")
+@scenario("group.monitored_barrier", "dist.monitored_barrier")
 def a_monitored_barrier_that_all_reach(c):
     returned = [c.group.monitored_barrier(TIMEOUT, wait_all_ranks=all_) for all_ in (False, True)]
+    if torch.__version__ >= "2.14":  # Before that it refuses every backend that is not called gloo.
+        returned.append(dist.monitored_barrier(c.group, TIMEOUT))
     dist.all_reduce(c.tensor(), group=c.group)
     return returned
 

@@ -30,7 +30,6 @@ _LEFT_OUT = {
         group.register_abort_hook group.unregister_abort_hook
     """,
     "needs a terminal": "dist.breakpoint",
-    "refuses every backend that is not called gloo": "dist.monitored_barrier",
     "is for groups that are bound to a device": "dist.shrink_group",
     "joins the groups of two jobs": "group.merge_remote_group",
 }
