@@ -13,12 +13,14 @@ GPU_INSTALL := $(PYTHON) -m pip install --quiet --upgrade --target .gpu-site \
 	$(if $(wildcard .wheels),--no-index --find-links .wheels)
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/.gpu-site $(PYTHON)
 
-.PHONY: demo test test-services test-bridge test-device test-frameworks test-gpu
+.PHONY: demo environment test test-services test-bridge test-device test-frameworks test-gpu
 .PHONY: gpu-wheels test-install check-mpi lint bench faults faults-sample soak
 
 demo: $(DEMO_VENV)/ready
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(DEMO_VENV)/bin/torchrun --standalone \
 		--nproc-per-node 4 examples/train.py $(if $(TEXT),--text "$$TEXT")
+
+environment: $(VENV)/ready
 
 test: $(VENV)/ready
 	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not sanitized and not releases and not services"
@@ -78,7 +80,7 @@ faults-sample: $(VENV)/ready
 	$(BIN)/python tests/watchdog_fault_run.py --trials 12
 
 soak: $(VENV)/ready
-	$(BIN)/python tests/shm_soak.py
+	$(BIN)/python tests/shm_soak.py $(if $(OPERATIONS),--operations $(OPERATIONS))
 	$(BIN)/pytest -m sanitized
 
 $(VENV)/ready: requirements-dev.txt pyproject.toml $(wildcard plugins/*/pyproject.toml) $(SHM_SOURCES)
