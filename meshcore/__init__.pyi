@@ -32,6 +32,7 @@ from .errors import CommError as CommError
 from .errors import CommTimeoutError as CommTimeoutError
 from .errors import DeviceError as DeviceError
 from .errors import LaunchError as LaunchError
+from .errors import LeftOutError as LeftOutError
 from .errors import MeshcoreError as MeshcoreError
 from .errors import MeshError as MeshError
 from .errors import MismatchError as MismatchError

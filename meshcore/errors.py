@@ -47,5 +47,9 @@ class CommError(_BlamingError):
     """Communication broke. `ranks` holds the global ranks at fault, and is empty if unknown."""
 
 
+class LeftOutError(CommError):
+    """The other ranks have shrunk the world, and go on without this one."""
+
+
 class CommTimeoutError(CommError, TimeoutError):
     """Some ranks did not take part in time."""

@@ -104,7 +104,7 @@ def test_rank_zero_reads_the_arrivals_once(monkeypatch):
 @pytest.mark.parametrize("size", [2, 2**14, 2**17])
 def test_waiting_ranks_poll_at_a_bounded_rate_together(size, monkeypatch):
     pauses, client = [], StoreClient(dist.HashStore())
-    monkeypatch.setattr("meshcore._util.deadline.finishes", lambda _, pause: pauses.append(pause))
+    monkeypatch.setattr("meshcore._util.deadline.finishes", lambda *a: pauses.append(a[1]))
     deadline = Deadline(600, Clock(lambda: sum(pauses)))
     monkeypatch.setattr(Rendezvous, "_start_waiting", lambda *_: None)
     with contextlib.closing(client), pytest.raises(meshcore.CommTimeoutError):

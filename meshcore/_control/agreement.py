@@ -126,6 +126,13 @@ class Agreement:
         """The last round, after which every member knows that all have succeeded."""
         return self.round(_LAST_ROUND, offer, combine, same=same)
 
+    def last_proposals(self, offer: type[T]) -> list[Proposal[T]]:
+        """By rank, after `conclude`. They are long, so only a few members may ask."""
+        assert self._client
+        key = f"{self.key}/{_LAST_ROUND}/proposals"
+        raw = self._client.call(lambda store: read(store, key), self._seconds)
+        return sorted(decode_proposals(raw, offer), key=lambda proposal: proposal.process.rank)
+
     def perform(
         self, what: str, among: Sequence[int], job: Callable[[], T], undo: Callable[[T], object]
     ) -> T:
@@ -177,7 +184,8 @@ class Agreement:
             absent = client.call(lambda store: self.absent(store, wait), deadline.remaining)
             return f"for {name_ranks(absent)} in {wait.what}"
 
-        while not deadline.wait_for(outcome, client.poll_interval):
+        while not deadline.wait_for(outcome, client.poll_interval, lambda: client.interruption):
+            client.require_uninterrupted()
             if departed := client.departed(deadline.remaining):
                 departed = departed.intersection(self.members)
             # Members may have left because all is done.

@@ -10,8 +10,9 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from meshcore._control.file_limit import descriptor_cure
+from meshcore._control.file_limit import descriptor_cure, is_listening
 from meshcore._control.store import StoreClient
+from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._util.fork import disown_in_children
 from meshcore.errors import LaunchError
 
@@ -21,14 +22,14 @@ class HostedStore(StoreClient):
 
     def __init__(self, store: Any) -> None:
         super().__init__(store, host_rank=0, hosted=True)
-        self._port: int = store.port
+        self.port: int = store.port
         disown_in_children(self)
 
     def has_other_clients(self) -> bool:
         """A process that has died holds no connection, but a frozen one does."""
         links = psutil.Process().net_connections("tcp")
-        own = {link.laddr.port for link in links if link.raddr and link.raddr.port == self._port}
-        clients = [link.raddr for link in links if link.raddr and link.laddr.port == self._port]
+        own = {link.laddr.port for link in links if link.raddr and link.raddr.port == self.port}
+        clients = [link.raddr for link in links if link.raddr and link.laddr.port == self.port]
         return len(clients) > len(own)
 
     def disown(self) -> None:
@@ -36,23 +37,22 @@ class HostedStore(StoreClient):
         if self.loss is None:
             with open(os.devnull) as nothing:
                 for link in psutil.Process().net_connections("tcp"):
-                    if link.laddr.port == self._port:
+                    if link.laddr.port == self.port:
                         os.dup2(nothing.fileno(), link.fd, inheritable=False)
 
 
+def listen_on(address: str | None, port: int, backlog: int | None = None) -> socket.socket:
+    """On `address`, or with None on all."""
+    both = address is None and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
+    where = address or "", port
+    return socket.create_server(where, family=family, backlog=backlog, dualstack_ipv6=both)
+
+
 def host_store(address: str | None, port: int, seconds: float) -> HostedStore | None:
-    """Listen on `address`, or with None on all. Returns None if another process has the port."""
-
-    def start(**how: Any) -> HostedStore:
-        # As a tenant, it shares the port with torch's own stores in this process, such as RPC's.
-        shared: Any = {"is_master": True, "multi_tenant": True, "wait_for_workers": False, **how}
-        timeout = timedelta(seconds=seconds)
-        return HostedStore(dist.TCPStore(address or "127.0.0.1", port, timeout=timeout, **shared))
-
+    """Returns None if another process has the port."""
     try:
-        both = address is None and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both or ":" in (address or "") else socket.AF_INET
-        listener = socket.create_server((address or "", port), family=family, dualstack_ipv6=both)
+        listener = listen_on(address, port)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise LaunchError(
@@ -60,6 +60,28 @@ def host_store(address: str | None, port: int, seconds: float) -> HostedStore | 
                 + (descriptor_cure(error) or "Set another MASTER_PORT or MASTER_ADDR.")
             ) from None
         with contextlib.suppress(dist.DistError):
-            return start()  # This works only if a store in this process has the port.
+            # This works only if a store in this process has the port.
+            return _start(address, port, seconds)
         return None
-    return start(master_listen_fd=listener.detach())
+    return _start(address, port, seconds, master_listen_fd=listener.detach())
+
+
+def host_successor(address: str | None, port: int | None, seconds: float) -> HostedStore:
+    """On `port`, if that is free or this process's own store has it, and else on any port."""
+    stop_name_lookups()
+    try:
+        listener = listen_on(address, port or 0)
+    except OSError:
+        with contextlib.suppress(dist.DistError):
+            if port and is_listening(port):
+                return _start(address, port, seconds)
+        listener = listen_on(address, 0)
+    port = listener.getsockname()[1]
+    return _start(address, port, seconds, master_listen_fd=listener.detach())
+
+
+def _start(address: str | None, port: int, seconds: float, **how: Any) -> HostedStore:
+    # As a tenant, it shares the port with torch's own stores in this process, such as RPC's.
+    how |= {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
+    timeout = timedelta(seconds=seconds)
+    return HostedStore(dist.TCPStore(address or "127.0.0.1", port, timeout=timeout, **how))

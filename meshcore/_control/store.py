@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 #: The least time that a store gets to answer, even when the caller's own has run out.
 STORE_PATIENCE = 5.0
+_PATIENCE_IN_A_SHRINK = 0.5
 #: The ranks that have closed their world append themselves to this key.
 DEPARTED = "departed"
 #: All keys lie under this.
@@ -80,6 +81,8 @@ class StoreClient:
         self.poll_interval = 0.0
         #: Set once the connection has broken. Silence is no loss: the store may answer again.
         self.loss: CommError | None = None
+        #: Set once a shrink has begun. Waits then end with it, but the store may still be used.
+        self.interruption: CommError | None = None
         #: For whatever waits on the store.
         self.threads = ThreadPool("store")
         self._store, self._shared = store, shared
@@ -98,8 +101,10 @@ class StoreClient:
         )
         since = earlier[1] if earlier and not earlier[0].done() else time.monotonic()
         answer = self.threads.submit(lambda: request(store))
-        if not finishes(answer, since + max(patience, STORE_PATIENCE) - time.monotonic()):
+        left = since + max(patience, STORE_PATIENCE) - time.monotonic()
+        if not finishes(answer, left, lambda: self._has_lost_patience(since)):
             self._unanswered = answer, since
+            self.require_uninterrupted()
             raise self._gone("it does not answer")
         return self.result(answer)
 
@@ -113,6 +118,10 @@ class StoreClient:
             self.loss = self.loss or self._gone(name_error(error))
             self._require_connection()
         return outcome.result()
+
+    def require_uninterrupted(self) -> None:
+        if self.interruption is not None:
+            raise copy.copy(self.interruption)
 
     def departed(self, patience: float = 0) -> set[int]:
         return set(decode_lines(self.call(lambda store: peek(store, DEPARTED), patience), int))
@@ -139,6 +148,9 @@ class StoreClient:
             self._shared.close()
         self.threads.close()
         self._store = self._for_waiting = self._unanswered = None
+
+    def _has_lost_patience(self, since: float) -> bool:
+        return bool(self.interruption) and time.monotonic() - since > _PATIENCE_IN_A_SHRINK
 
     def _on_socket(self) -> SocketStore | None:
         return SocketStore(self.prefix, self._shared) if self._shared else None

@@ -72,6 +72,9 @@ class Diagnoser:
         agreement = self._agreement
         return agreement.wait if agreement else None
 
+    def is_communicating(self) -> bool:
+        return stack.is_communicating(stack.frames_of(self._thread))
+
     def agreement_status(self, store: Any) -> AgreementStatus | None:
         agreement = self._agreement
         if not (agreement and (wait := agreement.wait)):

@@ -91,6 +91,7 @@ class Responder:
         # Only the pauses count, so that a store which stalls makes no rank look silent.
         grace, waited = _GRACE + _GRACE_PER_RANK * len(silent), 0.0
         while silent and waited < grace:
+            self._client.require_uninterrupted()
             self._clock.sleep(pause := min(0.005 + waited / 4, grace - waited + 0.001))
             waited += pause
             for rank, raw in zip(silent, self._client.call(fetch), strict=True):
@@ -119,6 +120,7 @@ class Responder:
         while patience.remaining:
             if found := self._client.call(lambda store: peek(store, key)):
                 return decode(found, Verdict)
+            self._client.require_uninterrupted()
             patience.back_off()
         verdict = encode(judge())
         return decode(self._client.call(lambda store: store.compare_set(key, "", verdict)), Verdict)

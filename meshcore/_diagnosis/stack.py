@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, FrameType
 
-from meshcore._torch.waits import in_torch
+from meshcore._torch.waits import in_communicating_code, in_torch
 
 #: Frames with their lines, the innermost first.
 Frames = Sequence[tuple[FrameType, int]]
@@ -45,6 +45,14 @@ def locate(frames: Frames) -> str | None:
     return package
 
 
+def is_communicating(frames: Frames) -> bool:
+    """Whether a thread is in a call of meshcore's or of torch's that may wait for other ranks."""
+    frame = next((frame for frame, _ in frames if not _is_standard(frame)), None)
+    if frame is None:
+        return False
+    return _is_ours(frame) or in_communicating_code(frame) or is_calling_wait(frame)
+
+
 def is_calling_wait(frame: FrameType) -> bool:
     """`Work.wait` is compiled, so a thread that is in it shows only the line that called it."""
     return not _is_standard(frame) and "wait" in _names_loaded(frame.f_code, frame.f_lasti)
@@ -67,8 +75,11 @@ def _is_standard(frame: FrameType) -> bool:
     return path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
 
 
+def _is_ours(frame: FrameType) -> bool:
+    of_plugin = str(frame.f_globals.get("__package__")).partition("_")[0] == "meshcore"
+    return of_plugin or frame.f_code.co_filename.startswith(_MESHCORE)
+
+
 def _is_skipped(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    ours = str(frame.f_globals.get("__package__")).partition("_")[0] == "meshcore"
-    ours |= path.startswith(_MESHCORE)
-    return ours or in_torch(frame) or _is_standard(frame) or any(s in path for s in _GENERATED)
+    generated = any(part in frame.f_code.co_filename for part in _GENERATED)
+    return _is_ours(frame) or in_torch(frame) or _is_standard(frame) or generated

@@ -40,10 +40,12 @@ class Deadline:
     def remaining(self) -> float:
         return max(self.seconds - self.elapsed, 0.0)
 
-    def wait_for(self, job: Future[Any], at_least: float = 0) -> bool:
+    def wait_for(
+        self, job: Future[Any], at_least: float = 0, give_up: Callable[[], object] = bool
+    ) -> bool:
         """Whether the job ended before it was time to poll, which gets rarer as it drags on."""
         pause = min(max(1.0, self.elapsed / 8), _LONGEST_BETWEEN_POLLS)
-        return finishes(job, min(max(pause, at_least), self.remaining))
+        return finishes(job, min(max(pause, at_least), self.remaining), give_up)
 
     def back_off(self) -> None:
         self._clock.sleep(min(0.01 + self.elapsed / 10, 1.0, self.remaining))

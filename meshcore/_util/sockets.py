@@ -1,5 +1,7 @@
-"""Waiting for input on sockets."""
+"""Sockets and addresses."""
 
+import contextlib
+import ipaddress
 import select
 import socket
 from collections.abc import Iterable
@@ -11,3 +13,10 @@ def readable(sockets: Iterable[socket.socket | None], seconds: float) -> list[so
     for descriptor in by_descriptor:
         poller.register(descriptor, select.POLLIN)
     return [by_descriptor[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
+
+
+def is_loopback(address: str) -> bool:
+    """False for a name, which is not looked up."""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(address).is_loopback
+    return False

@@ -108,10 +108,10 @@ def settle(future: Future[T], job: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
-def finishes(future: Future[Any], seconds: float) -> bool:
+def finishes(future: Future[Any], seconds: float, give_up: Callable[[], object] = bool) -> bool:
     """Wait at most `seconds`, and say whether the job has ended, well or badly."""
     deadline = time.monotonic() + seconds
-    while not future.done() and (remaining := deadline - time.monotonic()) > 0:
+    while not (future.done() or give_up()) and (remaining := deadline - time.monotonic()) > 0:
         try:
             future.exception(min(remaining, WAIT_SLICE))
         except TimeoutError as error:

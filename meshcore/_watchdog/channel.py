@@ -3,11 +3,12 @@
 Each rank waits on a key of its own, so a healthy job sends nothing. Nothing here imports torch.
 """
 
+import contextlib
 import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from meshcore._control.codec import decode, encode
@@ -41,8 +42,33 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-def connect(address: tuple[str, int]) -> Store:
-    return StoreSocket(socket.create_connection(address, STORE_TIMEOUT), PREFIX)
+@dataclass(frozen=True)
+class Move:
+    """Where a job's keys are since it shrank. No rank that was left out knows the `scope`."""
+
+    #: Empty for the same host.
+    host: str
+    port: int
+    scope: str
+
+
+def connect(address: tuple[str, int], scope: str = "") -> Store:
+    prefix = f"{PREFIX}/{scope}" if scope else PREFIX
+    return StoreSocket(socket.create_connection(address, STORE_TIMEOUT), prefix)
+
+
+def find_job(address: tuple[str, int]) -> Store:
+    """Connect to where the job that had this address is now."""
+    with contextlib.closing(connect(address)) as store:
+        move = Channel(store).get("move", Move) or Move("", address[1], "")
+    return connect((move.host or address[0], move.port), move.scope)
+
+
+def leave_move(address: tuple[str, int], move: Move) -> None:
+    with contextlib.suppress(OSError), contextlib.closing(connect(address)) as store:
+        channel = Channel(store)
+        channel.put("move", move)
+        channel.surveys()
 
 
 class Channel:

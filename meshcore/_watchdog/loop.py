@@ -17,12 +17,13 @@ from meshcore._diagnosis.verdict import Cause
 from meshcore._torch import stores, tables
 from meshcore._util.exit_code import cause_of_exit
 from meshcore._util.fork import disown_in_children
-from meshcore._util.sockets import readable
+from meshcore._util.sockets import is_loopback, readable
 from meshcore._util.threads import ThreadPool
 from meshcore._util.wording import name_error
 from meshcore._watchdog import channel, endings
 from meshcore._watchdog.hangs import HangJudge
 from meshcore._watchdog.member import Job, Member
+from meshcore._watchdog.observing import own_groups
 from meshcore._watchdog.observing.observer import Observer
 from meshcore._watchdog.polled_store import PolledStore
 from meshcore._watchdog.settings import Settings
@@ -62,6 +63,8 @@ class Loop:
         self._judge: HangJudge | None = None
         self._judged = self._stopping = self._warned = self._overran = self._inherited = False
         self._group_identity: int | None = None
+        #: Alive for as long as the default group of a job that was dropped.
+        self._dropped: weakref.finalize[[], Any] | None = None
         self._on_destroy: weakref.finalize[[], Any] | None = None
         self._requests: queue.SimpleQueue[_Leaving] = queue.SimpleQueue()
         self._interrupt, self._interrupter = socket.socketpair()
@@ -77,6 +80,11 @@ class Loop:
             error = None
         if not self._inherited:
             self._request(_Leaving(error, final, terminated=self._sigterm.seen()))
+
+    def drop_job(self) -> None:
+        """Say and answer nothing more until torch has another default group."""
+        self._dropped = tables.on_destroy(tables.default_group(), lambda: None)
+        self._wake()
 
     def close(self) -> None:
         if self._inherited:
@@ -172,13 +180,15 @@ class Loop:
         assert self._member
         end = time.monotonic() + seconds
         while (remaining := end - time.monotonic()) > 0:
-            if self._stopping or not self._requests.empty():
+            if self._stopping or self._is_dropped() or not self._requests.empty():
                 raise _InterruptedError
             self._member.listen(remaining)
         self._member.observer.sample()
 
     def _follow(self) -> None:
         group = tables.default_group()
+        if self._is_dropped():
+            self._end_membership()
         if group is None or id(group) == self._group_identity or not tables.is_entered(group):
             return
         if self._on_destroy:
@@ -187,13 +197,19 @@ class Loop:
         replaced, self._group_identity = self._group_identity is not None, id(group)
         if replaced and self._member and self._member.last_status is None:
             return
-        if self._member:
-            self._member.close()
-        self._member = self._judge = None
-        if group.size() > 1 and not tables.is_simulated(group):
+        self._end_membership()
+        if group.size() > 1 and not (self._is_dropped() or tables.is_simulated(group)):
             observer = Observer(Process.current(group.rank()), self._script_thread)
             self._member = Member(_job(group.size()), observer, self.settings)
             self._judge, self._judged = HangJudge(self._member, self._pause), False
+
+    def _is_dropped(self) -> bool:
+        return bool(self._dropped and self._dropped.alive)
+
+    def _end_membership(self) -> None:
+        if self._member:
+            self._member.close()
+        self._member = self._judge = None
 
     def _leave(self, leaving: _Leaving) -> None:
         if (member := self._member) is None or self._judge is None or self._judged:
@@ -236,7 +252,17 @@ class Loop:
 
 def _job(size: int) -> Job:
     store, in_rank_zero, in_agent = tables.default_store()
-    if address := stores.network_address(store):
+    address, shrunk = stores.network_address(store), own_groups.shrunk
+    if address and shrunk:
+        connect = partial(channel.connect, address, shrunk.scope)
+        return Job(size, connect, address[1], True, False, partial(_leave_move, address, shrunk))
+    if address:
         return Job(size, partial(channel.connect, address), address[1], in_rank_zero, in_agent)
     polled = PolledStore(stores.prefixed(channel.PREFIX, store))
     return Job(size, lambda: polled)
+
+
+def _leave_move(address: tuple[str, int], shrunk: own_groups.Shrunk) -> None:
+    move = channel.Move("" if is_loopback(address[0]) else address[0], address[1], shrunk.scope)
+    for known in filter(None, (address, shrunk.launchers_store)):
+        channel.leave_move(known, move)

@@ -39,6 +39,8 @@ class Job:
     #: Whether the store's server is in rank 0's process, or else beside it, in torchrun's agent.
     in_rank_zero: bool = False
     in_agent: bool = False
+    #: After a shrink, lets `meshcore status` find the job from the addresses that it had.
+    leave_move: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,8 @@ class Member:
         if self.rank == 0:
             channel.put("hosted", bool(self.job.port and is_listening(self.job.port)))
             channel.put("size", self.job.size)
+            channel.put("move", None)  # An earlier attempt may have shrunk.
+            self.job.leave_move()
             channel.wake([self.job.size - 1])
         if self._first_survey or self.rank == self.job.size - 1:
             channel.wake([self.rank])

@@ -2,11 +2,13 @@
 
 import atexit
 import os
+from collections.abc import Callable
 
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._torch.compat import has_distributed
 from meshcore._util.exit_code import cause_of_exit
 from meshcore._util.settings import Timeout
+from meshcore._watchdog import report
 from meshcore._watchdog.loop import Loop
 from meshcore._watchdog.observing import own_groups
 from meshcore._watchdog.settings import File, Settings
@@ -72,6 +74,26 @@ def default_world_began(diagnoser: Diagnoser, settings: Settings) -> None:
         _watchdog._run_with(settings)
 
 
+def default_world_shrinks(diagnoser: Diagnoser) -> None:
+    """Its faults are for the shrink to name, and a rank that is left out must disturb nobody."""
+    if own_groups.diagnoser is diagnoser and (loop := _watchdog._loop):
+        loop.drop_job()
+
+
+def move_keys(scope: str, launchers_store: tuple[str, int] | None) -> Callable[[], None]:
+    """For the next default group, which comes of a shrink. Returns what undoes it."""
+    own_groups.shrunk = own_groups.Shrunk(scope, launchers_store)
+    return lambda: setattr(own_groups, "shrunk", None)
+
+
+def announce(entry: report.Entry, settings: Settings) -> bool:
+    """Returns False if the watchdog is off. `settings` are the default world's."""
+    settings = _watchdog._chosen or settings
+    if settings.warn_after:
+        report.write(entry, settings.report)
+    return bool(settings.warn_after)
+
+
 def default_world_ends(diagnoser: Diagnoser, crash: BaseException | None) -> None:
     if own_groups.diagnoser is diagnoser:
         leave(crash, final=False)
@@ -91,7 +113,7 @@ def at_exit() -> None:
 
 
 def _forget_in_child() -> None:
-    _watchdog._loop = _watchdog._chosen = own_groups.diagnoser = None
+    _watchdog._loop = _watchdog._chosen = own_groups.diagnoser = own_groups.shrunk = None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -10,6 +10,7 @@ from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
 from meshcore._torch import native_group, tables
 from meshcore._util.wording import name_ranks
+from meshcore._world.group_cache import Request
 from meshcore._world.state import WorldState
 from meshcore.backend import GroupSpec, NativeBackend, Options
 from meshcore.errors import MeshError, UnsupportedError
@@ -66,6 +67,20 @@ def choice_behind(group: Group) -> Choice:
     if isinstance(group.backend, _UnknownBackend) or "meta" in group.backend.device_types:
         return Choice(None, Options(timeout=group.connection.spec.timeout))
     return Choice(group.backend.name, group.connection.spec.options)
+
+
+def default_request(world: WorldState) -> Request:
+    """What gives a group like the default one that the user made."""
+    process_group = tables.default_group()
+    names = tables.members_and_backends(process_group)[1]
+    device = world.device if world.device.type in names else torch.device("cpu")
+    _, name, native = _require_backend(process_group, device.type)
+    if names.get("cpu", name) != name:
+        name = f"cpu:{names['cpu']},{device.type}:{name}"
+    timeout = tables.timeout_of(native) or world.choice.timeout
+    choice = Choice(name.replace("meshcore_", ""), Options(timeout=timeout))
+    world.groups.candidates(choice, device.type)  # Without a plugin, this says so.
+    return world.request_for_all(choice, device)
 
 
 def refuse_retiming_adopted(group: Group) -> None:

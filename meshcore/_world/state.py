@@ -19,6 +19,7 @@ from meshcore._control.store import StoreClient
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._launch.detect import local_rank_of
 from meshcore._plugins.choice import BackendArgument, Choice
+from meshcore._shrink.participant import Participant, enrol
 from meshcore._torch import tables
 from meshcore._torch.compat import c10d
 from meshcore._util.deadline import Deadline
@@ -28,6 +29,7 @@ from meshcore._watchdog import watch
 from meshcore._watchdog.settings import Settings
 from meshcore._world import devices, process_exit, teardown
 from meshcore._world.group_cache import GroupCache, Request, Stale
+from meshcore._world.interruption import Interrupter
 from meshcore._world.rank_prefix import prefix_tracebacks
 from meshcore._world.torch_bridge import TorchBridge, choice_for_torch
 from meshcore.backend import Options
@@ -35,6 +37,8 @@ from meshcore.errors import ClosedError, MeshcoreError, MeshError
 
 if TYPE_CHECKING:
     from meshcore._world.world import World
+
+_CLOSED = "This world is closed, and so are its meshes. Make a new mesh to start again."
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,15 @@ class WorldState:
         self.on_close: list[Callable[[], object]] = []
         #: What the layer of meshes keeps for each world.
         self.meshes: Any = None
+        #: Each rank's rank in the world that this one was shrunk from.
+        self.previous_ranks: Sequence[int] = range(self.size)
+        self.interrupter = Interrupter(self)
+        #: What `shrink` needs, or else why there is none.
+        self.participant: Participant | None = None
+        self.no_shrinking = "its ranks have not met. Call meshcore.init() before from_group"
         self._agreements_held: Counter[str] = Counter()
         self._padding = 0
-        self._watchdog_settings = Settings.from_environment()
+        self.watchdog_settings = Settings.from_environment()
         self._joined = origin.simulated
         self._inherited = False
 
@@ -107,13 +117,39 @@ class WorldState:
             self.diagnoser.connect(client, self.rank)
         self._joined = True
         self._belong_to_process()
-        if kind != "cpu":
-            try:
+        try:
+            if self.diagnoser.client:
+                self._enrol(self.diagnoser.client)
+            if kind != "cpu":
                 with self.collective(range(self.size), "choosing devices", self.choice.timeout, {}):
                     self.device_for(kind)
-            except BaseException as error:
-                self.close(error)
-                raise
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def _enrol(self, client: StoreClient) -> None:
+        timeout, process = self.choice.timeout, self.diagnoser.process
+        with self.agreement(range(self.size), "joining the world", timeout) as agreement:
+            found = enrol(
+                agreement, client, process, timeout.total_seconds(), one_host=self.groups.one_host
+            )
+        if isinstance(found, str):
+            self.no_shrinking = found
+        else:
+            self.participant = found
+            found.membership.attach(self.interrupter)
+
+    def succeed(
+        self, old: "WorldState", previous: Sequence[int], client: StoreClient | None, one_host: bool
+    ) -> None:
+        """In place of `join`, for a world that came of a shrink."""
+        self.previous_ranks, self.choice, self.devices = previous, old.choice, dict(old.devices)
+        self.assignment = RankAssignment(self.rank, old._local_rank(), one_host)
+        self.groups.one_host, self.groups.checked = one_host, old.groups.checked
+        self.watchdog_settings, self._joined = old.watchdog_settings, True
+        if client:
+            self.diagnoser.connect(client, self.rank)
+        self._belong_to_process()
 
     def device_for(self, device_type: str) -> torch.device:
         """This rank's device of a type, which is chosen and bound on first use."""
@@ -122,16 +158,21 @@ class WorldState:
         if device_type not in self.devices:
             own_type = self.wanted_device.type == device_type
             wanted = self.wanted_device if own_type else torch.device(device_type)
-            if (local_rank := local_rank_of(self.origin.request.rank, self.size)) is None:
-                local_rank = self.assignment.index_on_host
+            local_rank = self._local_rank()
             self.devices[device_type] = devices.choose_and_bind(wanted, self.rank, local_rank)
         return self.devices[device_type]
+
+    def _local_rank(self) -> int:
+        launchers = local_rank_of(self.origin.request.rank, self.size)
+        return self.assignment.index_on_host if launchers is None else launchers
 
     def agreement(
         self, members: Sequence[int], purpose: str, timeout: timedelta
     ) -> contextlib.AbstractContextManager[Agreement]:
         """The same members come to the same agreements, so their own count of them names each."""
         self.join()
+        if self.diagnoser.client:
+            self.diagnoser.client.require_uninterrupted()
         party = digest(RankSet.of(members))
         self._agreements_held[party] += 1
         key = f"agreement/{party}/{self._agreements_held[party]}"
@@ -209,6 +250,14 @@ class WorldState:
             yield agreement
         self.stand_behind_torch(TorchBridge(self.world.close, request, group))
 
+    def install_as(self, request: Request) -> None:
+        """Make torch's default group as an earlier world had it."""
+        everyone, purpose = range(self.size), "making torch's default group"
+        request = replace(request, members=tuple(everyone))
+        with self.collective(everyone, purpose, self.choice.timeout, {}) as agreement:
+            group = self.groups.open(agreement, "world", replace(request, name=tables.DEFAULT_NAME))
+        self.stand_behind_torch(TorchBridge(self.world.close, request, group))
+
     def request_for_all(self, choice: Choice, device: torch.device) -> Request:
         members = tuple(range(self.size))
         return Request(members, device, choice, "the world", "default_pg", prefer_native=True)
@@ -220,7 +269,7 @@ class WorldState:
         if self.size > 1 and not self.origin.simulated:
             if bridge.default is not None:
                 prefix_tracebacks(self.rank)
-            watch.default_world_began(self.diagnoser, self._watchdog_settings)
+            watch.default_world_began(self.diagnoser, self.watchdog_settings)
 
     def _belong_to_process(self) -> None:
         process_exit.open_worlds[self] = self.close
@@ -229,16 +278,19 @@ class WorldState:
     def disown(self) -> None:
         self.refusal, self._inherited = inherited_error("This world"), True
 
-    def close(self, crash: BaseException | None, *, abort: bool = False) -> None:
+    def close(
+        self, crash: BaseException | None, *, abort: bool = False, why: str = _CLOSED
+    ) -> None:
         if WorldState.default is self:
             WorldState.default = None
             if self._inherited and self.bridge:  # Make room for a world of the child's own.
                 self.bridge.end(abort=True)
         process_exit.open_worlds.pop(self, None)
         if self.refusal is None:
-            self.refusal = ClosedError(
-                "This world is closed, and so are its meshes. Make a new mesh to start again."
-            )
+            self.refusal = ClosedError(why)
+            participant, self.participant = self.participant, None
+            if participant:  # First, so that no shrink waits for this rank while it waits itself.
+                participant.close()
             crash = None if isinstance(crash, SystemExit) and not crash.code else crash
             watch.default_world_ends(self.diagnoser, crash)
             teardown.close_world(self, crash, abort=abort)

@@ -62,7 +62,9 @@ def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool
                     group.refusal = state.refusal
         if client and diagnoser.responder:
             diagnoser.responder.close()
-            if state.rank == 0 and client.address and not client.outlives_ranks:
+            # Once a shrink has begun, the others need nothing more from this store.
+            needed = client.address and not (client.outlives_ranks or client.interruption)
+            if state.rank == 0 and needed:
                 deadline = Deadline(seconds if orderly and client.hosted else _STORE_LINGER)
                 with contextlib.suppress(CommError):
                     _keep_store_up(diagnoser, state.size, departure, deadline, groups)

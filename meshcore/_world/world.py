@@ -1,6 +1,7 @@
 """`World`: the store, the device and every group of one job."""
 
 import sys
+from collections.abc import Iterable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from meshcore._control.store import StoreClient
 from meshcore._layout.shapes import MOST_RANKS, as_integer
 from meshcore._torch import stores
 from meshcore._util.settings import Timeout, job_id_from_user
+from meshcore._world.shrink import shrink
 from meshcore._world.state import Origin, WorldState
 from meshcore.errors import MeshError
 
@@ -71,6 +73,11 @@ class World:
         return self._state.refusal is not None
 
     @property
+    def previous_ranks(self) -> tuple[int, ...]:
+        """Each rank's rank in the world that `shrink` made this one of, or else in this one."""
+        return tuple(self._state.previous_ranks)
+
+    @property
     def communicators(self) -> list[Communicator]:
         """The communicators that are open now, each once."""
         groups = self._state.groups.all()
@@ -82,6 +89,22 @@ class World:
         Meshes that are given no world then use this one.
         """
         self._state.install()
+
+    def shrink(
+        self, *, exclude: Iterable[int] = (), min_size: int = 1, timeout: Timeout | None = None
+    ) -> "World":
+        """Abort this world, and return a new one of the ranks that are still there. Collective.
+
+        Ranks that wait in a call get an error, so that they can call this too. It leaves out
+        those that have died, those that any caller names in `exclude`, and those that have not
+        called it within `timeout`, by default the world's. They get a `LeftOutError`. The rest
+        are numbered from 0 in their old order. If this world is torch's default, the new one is.
+
+        It raises `CommError` if fewer than `min_size` would be left, or if no more than half of
+        the ranks that may be alive call it. This world is then closed all the same.
+        """
+        make = partial(new_state, kind=type(self))
+        return shrink(self._state, make, exclude, min_size, timeout).world
 
     def close(self, abort: bool = False) -> None:
         """End every group, then the store. All ranks call it; repeating it is harmless.

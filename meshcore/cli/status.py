@@ -19,7 +19,7 @@ from meshcore._diagnosis.stragglers import Arrivals, Straggler, find_stragglers
 from meshcore._diagnosis.verdict import Cause
 from meshcore._diagnosis.wait_graph import WaitGraph
 from meshcore._util.wording import name_error, name_ranks, printable
-from meshcore._watchdog.channel import Channel, connect, grace_for
+from meshcore._watchdog.channel import Channel, find_job, grace_for
 from meshcore.cli import _output
 from meshcore.cli._addresses import address, default_address
 from meshcore.errors import CommError
@@ -100,7 +100,7 @@ def show(snapshot: Snapshot) -> str:
 def _ask(address: tuple[str, int]) -> tuple[Statuses, list[Arrivals]]:
     where = "{}:{}".format(*address)
     try:
-        with contextlib.closing(connect(address)) as store:
+        with contextlib.closing(find_job(address)) as store:
             channel = Channel(store)
             if (size := channel.get("size", int)) is None:
                 raise CommError(

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from meshcore._diagnosis.diagnoser import Diagnoser
@@ -35,6 +36,18 @@ class OwnGroup(CallCounts, Protocol):
 groups: weakref.WeakValueDictionary[str, OwnGroup] = weakref.WeakValueDictionary()
 #: The default world's, which knows when this rank waits in an agreement.
 diagnoser: Diagnoser | None = None
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    #: Sets its keys apart from those of the ranks that were left out.
+    scope: str
+    #: The address of the store that the job began on, if its launcher keeps that up.
+    launchers_store: tuple[str, int] | None
+
+
+#: Set if the default world came of a shrink, from before torch has its default group.
+shrunk: Shrunk | None = None
 
 
 def find(name: str) -> OwnGroup | None:

@@ -1,0 +1,124 @@
+"""`Participant`: what a rank keeps from one world to the next, and its answers to the others."""
+
+from dataclasses import dataclass
+
+from meshcore._control.agreement import Agreement
+from meshcore._control.file_limit import raise_own_limit
+from meshcore._control.identity import Process
+from meshcore._control.proposals import Proposal
+from meshcore._control.server import HostedStore, host_successor
+from meshcore._control.store import StoreClient
+from meshcore._shrink.ballot import Ballot
+from meshcore._shrink.listener import Listener, Peers
+from meshcore._shrink.membership import Membership
+from meshcore._shrink.questions import Answer, Question
+from meshcore._shrink.roster import Contact, Outcome, Roster
+from meshcore._util.threads import ThreadPool
+from meshcore._util.wording import name_error
+
+# For a ballot to tell its decision.
+_TIME_TO_CLOSE = 5.0
+
+
+@dataclass(frozen=True)
+class _Enrolment:
+    """A rank offers its contact and gets the roster. One obstacle rules a shrink out for all."""
+
+    contact: Contact | None = None
+    roster: Roster | None = None
+    obstacle: str | None = None
+
+
+class Participant:
+    def __init__(
+        self, listener: Listener, roster: Roster, contacts: list[Contact], seconds: float
+    ) -> None:
+        process = listener.contact.process
+        #: The world's timeout.
+        self.seconds = seconds
+        self.peers = Peers(roster.id, listener.store_host, process.host_id)
+        self.membership = Membership(self, roster, process.rank, contacts)
+        #: How each earlier roster ended, by its id.
+        self.outcomes: dict[str, Outcome] = {}
+        #: The port that a store on this host has had. Users know it.
+        self.usual_port: int | None = None
+        #: The address of the job's first store, if a launcher keeps that up.
+        self.launchers_store: tuple[str, int] | None = None
+        self.shrinking = self.closed = False
+        self.threads = ThreadPool("shrink")
+        self._listener = listener
+        listener.serve(roster.id, self._answer)
+
+    def host_store(self, size: int) -> HostedStore:
+        raise_own_limit(size)
+        return host_successor(self._listener.address, self.usual_port, self.seconds)
+
+    def note_store(self, port: int) -> None:
+        """It is the present world's, and in its rank 0."""
+        if self.membership.roster.candidates[0].process.host_id == self.peers.host_id:
+            self.usual_port = port
+
+    def close(self) -> None:
+        """To the others, this rank is dead from now on."""
+        self.closed = True
+        self.threads.close(_TIME_TO_CLOSE)
+        self._listener.close()
+        self.membership.close()
+
+    def _answer(self, question: Question) -> Answer:
+        membership = self.membership
+        if question.roster != membership.roster.id:
+            return Answer(False, self.shrinking, self.outcomes.get(question.roster))
+        waiting = self.shrinking or membership.is_waiting()  # Before a notice ends that.
+        membership.hear(question)
+        ballot = self._ballot(membership) if question.opens_ballot else None
+        ports = ballot.port if ballot else None, membership.world_port
+        return Answer(True, waiting, membership.outcome, membership.attempt, *ports)
+
+    def _ballot(self, membership: Membership) -> Ballot | None:
+        """That of the latest attempt, if it is this rank's to hold and is not over."""
+        attempt, ballot = membership.attempt, membership.ballot
+        if ballot and ballot.attempt == attempt:
+            return None if ballot.ended.is_set() else ballot
+        holds = membership.contacts and membership.roster.candidate(attempt).rank == membership.rank
+        if not holds or membership.outcome or self.closed:
+            return None
+        try:
+            ballot = Ballot(membership, attempt, self.host_store(membership.roster.size))
+        except (OSError, RuntimeError):  # As when it is out of descriptors. The next may do.
+            return None
+        membership.ballot = ballot
+        self.threads.submit(ballot.run)
+        return ballot
+
+
+def enrol(
+    agreement: Agreement, client: StoreClient, process: Process, seconds: float, *, one_host: bool
+) -> Participant | str:
+    """Collective over a new world. Returns the reason, if that world could not shrink."""
+    try:
+        listener = Listener(client.address and client.address[0], process, one_host=one_host)
+    except OSError as error:
+        obstacle = f"{process} has no port for the others ({name_error(error)})"
+        return str(agreement.conclude(_Enrolment(obstacle=obstacle), _make_roster).obstacle)
+    agreement.rollback.callback(listener.close)
+    enrolled = agreement.conclude(_Enrolment(listener.contact), _make_roster)
+    if enrolled.roster is None:
+        listener.close()
+        return str(enrolled.obstacle)
+    is_candidate = enrolled.roster.is_candidate(process.rank)
+    contacts = _contacts(agreement.last_proposals(_Enrolment)) if is_candidate else []
+    participant = Participant(listener, enrolled.roster, contacts, seconds)
+    if client.address and client.host_rank == 0:
+        participant.note_store(client.address[1])
+    participant.launchers_store = client.address if client.outlives_ranks else None
+    return participant
+
+
+def _contacts(proposals: list[Proposal[_Enrolment]]) -> list[Contact]:
+    return [proposal.offer.contact for proposal in proposals if proposal.offer.contact]
+
+
+def _make_roster(proposals: list[Proposal[_Enrolment]]) -> _Enrolment:
+    refusal = next((proposal.offer for proposal in proposals if proposal.offer.obstacle), None)
+    return refusal or _Enrolment(roster=Roster.of(_contacts(proposals)))

@@ -1,0 +1,86 @@
+"""What the tests of `World.shrink` share."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import meshcore
+
+#: meshcore's calls raise the first, and torch's the second.
+BROKEN = (meshcore.CommError, RuntimeError)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def meet(world):
+    """Once this returns on any rank, no other needs it for what came before."""
+    store = world._state.diagnoser.client
+    store.call(lambda s: s.add("met", 1))
+    while store.call(lambda s: s.add("met", 0)) < world.size:
+        time.sleep(0.005)
+    store.call(lambda s: s.add("seen", 1))
+    while world.rank == 0 and store.call(lambda s: s.add("seen", 0)) < world.size:
+        time.sleep(0.005)
+
+
+def strike(world, fault, *culprits):
+    """The culprits meet their fault once all ranks have come here."""
+    meet(world)
+    if world.rank in culprits:
+        fault()
+
+
+def members(world, own):
+    """Every rank's `own`, through a new mesh, and for the default world through torch as well."""
+    default = dist.is_initialized()
+    mesh = meshcore.init_device_mesh("cpu", (-1,), world=None if default else world)
+    assert mesh.world is world
+    found = torch.empty(world.size, dtype=torch.int64)
+    mesh.comm().all_gather(found, torch.tensor(own))
+    if default:
+        assert (dist.get_rank(), dist.get_world_size()) == (world.rank, world.size)
+        dist.all_reduce(total := torch.tensor(own))
+        assert total == found.sum()
+    return found.tolist()
+
+
+def fails(call):
+    with pytest.raises(BROKEN) as raised:
+        call()
+    return raised.value
+
+
+def holdings():
+    """This process's threads, descriptors and shared memory, once they have settled."""
+
+    def count():
+        gc.collect()
+        process, maps = psutil.Process(), Path("/proc/self/maps").read_text()
+        return process.num_threads(), process.num_fds(), maps.count("/dev/shm/")
+
+    deadline, last = time.monotonic() + 20, None
+    while time.monotonic() < deadline:
+        busy = any(thread.name == "meshcore-shrink" for thread in threading.enumerate())
+        if (found := count()) == last and not busy:
+            break
+        last = found
+        time.sleep(0.4)
+    return found
+
+
+def listening():
+    return {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
