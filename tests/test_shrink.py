@@ -26,6 +26,7 @@ from meshcore import (
     World,
     init_device_mesh,
 )
+from meshcore._control.server import host_successor
 from meshcore._shrink import ballot, forming, roster, voting
 from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._util.processes import free_port
@@ -41,7 +42,8 @@ def survive(size, function, lost, **how):
     """What the other ranks return. It came too soon for them to have waited out a timeout."""
     found = outcomes(size, function, unawaited=lost, **how)
     found = [outcome for rank, outcome in enumerate(found) if rank not in lost]
-    assert [outcome.error for outcome in found] == [None] * len(found)
+    if error := next((outcome.error for outcome in found if outcome.error), None):
+        raise error
     assert max(outcome.took + outcome.took_to_exit for outcome in found) < SOON
     return [outcome.value for outcome in found]
 
@@ -328,7 +330,7 @@ def test_ranks_that_are_no_candidates_become_ones():
 @pytest.mark.parametrize("dying", [0, -1], ids=["the host", "another"])
 def test_many_in_a_row_leave_nothing_over(backend, dying):
     def main(rank):
-        torch.ones(2).sum()
+        host_successor("127.0.0.1", None, 5).close()  # A process's first store opens a pipe.
         before, world, held = holdings(), meshcore.init(), []
         for round_ in range(7):
             if round_ in (1, 2, 3):
@@ -347,8 +349,7 @@ def test_many_in_a_row_leave_nothing_over(backend, dying):
         return found
 
     lost = [0, 1, 2] if dying == 0 else [2, 3, 4]
-    found = outcomes(5, main, unawaited=lost)
-    assert [found[rank].value for rank in without(5, *lost)] == [without(5, *lost)] * 2
+    assert survive(5, main, lost) == [without(5, *lost)] * 2
 
 
 @pytest.mark.bridge
@@ -457,7 +458,7 @@ def test_a_backend_that_cannot_go_on_says_so_at_once(flaw):
         register(type("Frail", (OtherGloo,), {flaw: False})())
         mesh = init_device_mesh("cpu", (2,), backend="other")
         if rank == 0:
-            with pytest.raises(UnsupportedError, match="the backend 'other' (does not|cannot)"):
+            with pytest.raises(UnsupportedError, match=r"the backend 'other' (does not|cannot)"):
                 mesh.world.shrink()
         return members(mesh.world, rank)
 
@@ -499,8 +500,11 @@ def test_worlds_with_no_other_process():
     with World.simulated(8, rank=5).shrink(exclude={0, 1}) as world:
         assert (world.rank, world.previous_ranks) == (3, (2, 3, 4, 5, 6, 7))
         assert init_device_mesh("cpu", (-1, 2), world=world).shape == (3, 2)
-        with pytest.raises(LeftOutError):
-            world.shrink(exclude=[3])
+        for _ in range(2):
+            with pytest.raises(LeftOutError):
+                world.shrink(exclude=[3])
+        with pytest.raises(ClosedError, match="raised LeftOutError: rank 3 was left out"):
+            init_device_mesh("cpu", (-1,), world=world)
     with pytest.raises(CommError, match="min_size is 2"):
         World.simulated(2).shrink(exclude=[1], min_size=2)
     assert members(meshcore.init(device="cpu").shrink(), 7) == [7]

@@ -138,6 +138,8 @@ class Responder:
             store.append(DEPARTED, encode(self._process.rank))
 
         self._stopping = True
+        if self._client.interruption and self._listener.done():
+            return  # The store is gone, and torch's client would log that at length.
         with contextlib.suppress(CommError):
             self._client.call(lambda store: store.set(f"ask/{self._process.rank}", "1"))
             finishes(self._listener, STORE_PATIENCE)

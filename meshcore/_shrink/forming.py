@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._torch.store_socket import StoreSocket
 from meshcore._util.deadline import Deadline
 from meshcore._util.signals import reraise_from_signal_handler
-from meshcore._util.threads import WAIT_SLICE, finishes
+from meshcore._util.threads import WAIT_SLICE, ThreadPool, finishes
 from meshcore._util.wording import name_error, name_ranks
 from meshcore.errors import CommError
 
@@ -124,13 +124,12 @@ def _connect_torchs_client(membership: Membership, address: str, port: int) -> A
     """On a thread: it goes on trying a server that has died."""
     stop_name_lookups()
     seconds = membership.patience + STORE_PATIENCE
-    connect: Callable[[], Any] = partial(
-        dist.TCPStore, address, port, timeout=timedelta(seconds=seconds)
-    )
-    connecting = membership.participant.threads.submit(connect)
-    if not finishes(connecting, seconds, lambda: membership.interruption):
-        membership.require_uninterrupted()
-        raise TimeoutError("it does not answer")
+    timeout = timedelta(seconds=seconds)
+    with contextlib.closing(ThreadPool("dial")) as threads:
+        connecting = threads.submit(lambda: dist.TCPStore(address, port, timeout=timeout))
+        if not finishes(connecting, seconds, lambda: membership.interruption):
+            membership.require_uninterrupted()
+            raise TimeoutError("it does not answer")
     store = connecting.result()
     store.set_timeout(timedelta(seconds=membership.participant.seconds))
     return store

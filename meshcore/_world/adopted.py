@@ -1,5 +1,6 @@
 """Communicators over process groups that the user made."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
 from meshcore._torch import native_group, tables
 from meshcore._util.wording import name_ranks
+from meshcore._watchdog.observing import own_groups
 from meshcore._world.group_cache import Request
 from meshcore._world.state import WorldState
 from meshcore.backend import GroupSpec, NativeBackend, Options
@@ -77,7 +79,9 @@ def default_request(world: WorldState) -> Request:
     _, name, native = _require_backend(process_group, device.type)
     if names.get("cpu", name) != name:
         name = f"cpu:{names['cpu']},{device.type}:{name}"
-    timeout = tables.timeout_of(native) or world.choice.timeout
+    transport = own_groups.find(process_group.group_name)
+    timeout = timedelta(seconds=transport.seconds) if transport else tables.timeout_of(native)
+    timeout = timeout or world.choice.timeout
     choice = Choice(name.replace("meshcore_", ""), Options(timeout=timeout))
     world.groups.candidates(choice, device.type)  # Without a plugin, this says so.
     return world.request_for_all(choice, device)

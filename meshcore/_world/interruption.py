@@ -55,8 +55,8 @@ class Interrupter:
 def _aborts_of(process_group: Any, error: CommError) -> list[Callable[[], Any]]:
     """For a group that torch made. A plugin's abort may do more than torch's, as Gloo's does."""
     if transport := own_groups.find(process_group.group_name):
-        transport.refusal = transport.refusal or error
-        return [process_group.abort]
+        transport.mark_failed(error)
+        return [transport.wake_peers]
     return list(_native_aborts(process_group))
 
 

@@ -1,5 +1,6 @@
 """`World.shrink`: ends a world, and makes the next of the ranks that are still there."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -16,9 +17,9 @@ from meshcore._shrink.tally import Vote, require_size
 from meshcore._shrink.voting import elect
 from meshcore._torch import tables
 from meshcore._util.settings import Timeout, as_timeout
-from meshcore._util.wording import name_ranks
+from meshcore._util.wording import name_error, name_ranks
 from meshcore._watchdog import report, watch
-from meshcore._world import adopted
+from meshcore._world import adopted, teardown
 from meshcore._world.state import Origin, WorldState
 from meshcore.backend import NativeBackend
 from meshcore.errors import CommError, LeftOutError, MeshError, UnsupportedError
@@ -37,6 +38,8 @@ _Make = Callable[[Origin, object, None], WorldState]
 def shrink(
     old: WorldState, make: _Make, exclude: object, min_size: object, timeout: Timeout | None
 ) -> WorldState:
+    if old.left_out:  # A loop that shrinks after every CommError comes here again.
+        raise copy.copy(old.left_out)
     old.require_open()
     seconds = (old.choice.timeout if timeout is None else as_timeout(timeout)).total_seconds()
     vote = Vote(old.rank, _as_ranks(exclude, old.size), _as_size(min_size, old.size), seconds)
@@ -45,8 +48,11 @@ def shrink(
     participant, old.participant = old.participant, None
     try:
         return shrinking.among_peers(participant, vote) if participant else shrinking.alone(vote)
-    except BaseException:
-        shrinking.end_present_world()
+    except BaseException as error:
+        old.left_out = copy.copy(error) if isinstance(error, LeftOutError) else None
+        shrinking.end_present_world(
+            f"This world is closed, since shrink() raised {name_error(error)}"
+        )
         if participant:
             participant.close()
         raise
@@ -67,10 +73,10 @@ class _Shrink:
         """For a world with no other process in it."""
         rank, excluded = self._old.rank, set(vote.exclude)
         self._survivors = [other for other in self._survivors if other not in excluded]
-        self.end_present_world()
         if rank in excluded:
             raise LeftOutError(f"rank {rank} was left out (excluded).", ranks=[rank])
         require_size(len(self._survivors), vote.min_size, {Reason.EXCLUDED: vote.exclude})
+        self.end_present_world()
         return self._connect(self._begin(self._survivors.index(rank), None, one_host=True))
 
     def among_peers(self, participant: Participant, vote: Vote) -> WorldState:
@@ -91,15 +97,15 @@ class _Shrink:
                     self._announce(state)
                 return state
 
-    def end_present_world(self) -> None:
+    def end_present_world(self, why: str = _SHRUNK) -> None:
         state, self._present = self._present, None
         if state is not None:
             with state.interrupter.lock:
                 state.interrupter.interrupt(shrink_has_begun(Notice(state.rank)))
                 made_by_user = state.bridge is not None and state.bridge.default is None
-                state.close(None, abort=True, why=_SHRUNK)
+                state.close(None, abort=True, why=why)
                 if made_by_user:
-                    tables.drop_default_group()
+                    teardown.abort_groups(tables.drop_default_group())
 
     def _elect(self, participant: Participant, vote: Vote) -> Outcome:
         outcome = elect(participant, vote)

@@ -33,7 +33,7 @@ from meshcore._world.interruption import Interrupter
 from meshcore._world.rank_prefix import prefix_tracebacks
 from meshcore._world.torch_bridge import TorchBridge, choice_for_torch
 from meshcore.backend import Options
-from meshcore.errors import ClosedError, MeshcoreError, MeshError
+from meshcore.errors import ClosedError, LeftOutError, MeshcoreError, MeshError
 
 if TYPE_CHECKING:
     from meshcore._world.world import World
@@ -84,6 +84,7 @@ class WorldState:
         #: What `shrink` needs, or else why there is none.
         self.participant: Participant | None = None
         self.no_shrinking = "its ranks have not met. Call meshcore.init() before from_group"
+        self.left_out: LeftOutError | None = None
         self._agreements_held: Counter[str] = Counter()
         self._padding = 0
         self.watchdog_settings = Settings.from_environment()
