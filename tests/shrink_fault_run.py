@@ -1,4 +1,4 @@
-"""Kills and freezes at random ranks and moments, each followed by a shrink. `make faults` runs it."""
+"""Shrinking after kills and freezes at random ranks and moments. `make faults` runs it."""
 
 import argparse
 import contextlib

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from meshcore._control.file_limit import descriptor_cure, is_listening
+from meshcore._control.file_limit import descriptor_cure
 from meshcore._control.store import StoreClient
 from meshcore._torch.name_lookups import stop_name_lookups
 from meshcore._util.fork import disown_in_children
@@ -59,11 +59,8 @@ def host_store(address: str | None, port: int, seconds: float) -> HostedStore | 
                 f"rank 0 cannot listen on port {port} ({error.strerror}). "
                 + (descriptor_cure(error) or "Set another MASTER_PORT or MASTER_ADDR.")
             ) from None
-        with contextlib.suppress(dist.DistError):
-            # This works only if a store in this process has the port.
-            return _start(address, port, seconds)
-        return None
-    return _start(address, port, seconds, master_listen_fd=listener.detach())
+        return _share(address, port, seconds)
+    return _start(address, port, seconds, listener.detach())
 
 
 def host_successor(address: str | None, port: int | None, seconds: float) -> HostedStore:
@@ -72,16 +69,22 @@ def host_successor(address: str | None, port: int | None, seconds: float) -> Hos
     try:
         listener = listen_on(address, port or 0)
     except OSError:
-        with contextlib.suppress(dist.DistError):
-            if port and is_listening(port):
-                return _start(address, port, seconds)
+        if port and (shared := _share(address, port, seconds)):
+            return shared
         listener = listen_on(address, 0)
-    port = listener.getsockname()[1]
-    return _start(address, port, seconds, master_listen_fd=listener.detach())
+    return _start(address, listener.getsockname()[1], seconds, listener.detach())
 
 
-def _start(address: str | None, port: int, seconds: float, **how: Any) -> HostedStore:
+def _share(address: str | None, port: int, seconds: float) -> HostedStore | None:
+    """The server that this process has on `port`, if any."""
+    with contextlib.suppress(dist.DistError):
+        # With no descriptor at all, torch would listen on every interface if the port came free.
+        return _start(address, port, seconds, -1)
+    return None
+
+
+def _start(address: str | None, port: int, seconds: float, descriptor: int) -> HostedStore:
     # As a tenant, it shares the port with torch's own stores in this process, such as RPC's.
-    how |= {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
-    timeout = timedelta(seconds=seconds)
-    return HostedStore(dist.TCPStore(address or "127.0.0.1", port, timeout=timeout, **how))
+    how: Any = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
+    how |= {"timeout": timedelta(seconds=seconds), "master_listen_fd": descriptor}
+    return HostedStore(dist.TCPStore(address or "127.0.0.1", port, **how))
