@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 SHM_SOURCES := plugins/shm/setup.py $(wildcard plugins/shm/csrc/*)
 # Many tests wait for a timeout, so it takes four at once to keep two cores busy.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist loadscope --no-loadscope-reorder
-PARTS ?= operations tools groups faults speed
+PARTS ?= operations tools groups faults shrink speed
 GPU_INSTALL := $(PYTHON) -m pip install --quiet --upgrade --target .gpu-site \
 	$(if $(wildcard .wheels),--no-index --find-links .wheels)
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/.gpu-site $(PYTHON)
@@ -67,7 +67,7 @@ lint: $(VENV)/ready
 
 bench: $(VENV)/ready
 	for name in geometry dtensor overhead calls startup startup_scale agreement mpi \
-		training watchdog_cost watchdog_scale; do \
+		training watchdog_cost watchdog_scale shrink shrink_scale; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/shm.py --plot docs/shm.svg
 	for ranks in 2 4 8; do $(BIN)/python benchmarks/shm.py --ranks $$ranks || exit; done
@@ -75,6 +75,7 @@ bench: $(VENV)/ready
 faults: $(VENV)/ready
 	$(BIN)/python tests/fault_run.py
 	$(BIN)/python tests/watchdog_fault_run.py
+	$(BIN)/python tests/shrink_fault_run.py
 
 faults-sample: $(VENV)/ready
 	$(BIN)/python tests/watchdog_fault_run.py --trials 12

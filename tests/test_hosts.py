@@ -2,7 +2,6 @@
 
 import socket
 
-import psutil
 import pytest
 import torch
 
@@ -12,16 +11,13 @@ from support.expect import assert_all_raise, works
 from support.hosts import dealt, two_hosts
 from support.plugins import OtherGloo, register
 from support.ranks import outcomes, run
+from support.shrinking import listening
 
 
 @pytest.fixture(scope="module")
 def hosts(tmp_path_factory):
     with two_hosts(tmp_path_factory.mktemp("hosts"), dns_stalls=True) as pair:
         yield pair
-
-
-def listening():
-    return {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
 
 @pytest.mark.parametrize(

@@ -189,3 +189,37 @@ def test_host_lists_read_as_slurm_reads_them(cluster):
             assert execute([*cluster, "scontrol", "show", "hostnames", hosts]).split()[
                 0
             ] == first_host(hosts)
+
+
+SHRINKS = """
+import os, signal, time, meshcore
+mesh = meshcore.init_device_mesh("cpu", (3,), timeout=60)
+if (rank := mesh.get_rank()) == 0:
+    time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGKILL)
+mesh.world.shrink()
+time.sleep(2)  # For a launcher that was going to end the survivors.
+print(f"left: {meshcore.init_device_mesh('cpu', (2,)).comm().all_gather_object(rank)}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("launch", "wrapped"),
+    [
+        ([*TORCHRUN, "--standalone", "--nproc-per-node", 3, "--no-python"], True),
+        ([*OPEN_MPI, "--enable-recovery", "-n", 3], False),
+        ([*MPICH, "-n", 3], True),
+    ],
+    ids=["torchrun", "Open MPI", "MPICH"],
+)
+def test_survivors_live_on(launch, wrapped):
+    need(launch[0])
+    wrapper = [ROOT / "examples" / "hide-kills.sh"] * wrapped
+    assert execute([*launch, *wrapper, sys.executable, "-c", SHRINKS]).count("left: [1, 2]") == 2
+
+
+@pytest.mark.services
+def test_survivors_live_on_under_srun(cluster):
+    srun = ["srun", "-N2", "-n3", "--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
+    output = execute([*cluster, *srun, sys.executable, "-c", SHRINKS], code=128 + 9)
+    assert output.count("left: [1, 2]") == 2, output

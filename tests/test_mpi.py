@@ -49,6 +49,19 @@ assert (t[0], t[2**30], t[-1]) == (2, 2, 2)
     )
 
 
+def test_a_world_on_mpi_says_at_once_that_it_cannot_shrink(under):
+    source = """
+import meshcore
+mesh = meshcore.init_device_mesh("cpu", (2,), backend="mpi")
+try:
+    mesh.get_rank() or mesh.world.shrink()
+except meshcore.UnsupportedError as error:
+    print(error)
+mesh.comm().barrier()
+"""
+    assert "the backend 'mpi' does not outlive a peer" in under(OPEN_MPI, 2, source)
+
+
 def test_every_form_of_every_operation(under):
     """Polled, blocking and in pieces. Rank 1's strided tensors keep it off the quick route."""
     source = """

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import importlib
-import sys
 import time
 from types import SimpleNamespace
 
@@ -13,16 +11,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import meshcore
-from support.programs import ROOT
 from support.ranks import outcomes, run
-from support.shrinking import kill
+from support.shrinking import kill, load_example
 
 STEPS = 8
-
-
-def load(name):
-    sys.path.insert(0, str(ROOT / "examples"))
-    return importlib.import_module(name)
 
 
 def whole(value):
@@ -39,7 +31,7 @@ def survivors_of(name, size, seed, arrange=None):
     """For each: its state as it begins the first step after the fault, its last, and its losses."""
 
     def main(rank):
-        example, recovered = load(name), []
+        example, recovered = load_example(name), []
         trainer, loss_of = example.Trainer(meshcore.init()), example.loss_of
 
         def noting(model, step, world):
@@ -61,7 +53,7 @@ def survivors_of(name, size, seed, arrange=None):
 def plain_job(size, start=(0, (), ())):
     def main(rank):
         dist.init_process_group("gloo")
-        example, (first, weights, states) = load("shrink_ddp"), start
+        example, (first, weights, states) = load_example("shrink_ddp"), start
         model = example.make_model()
         optimizer, losses = torch.optim.Adam(model.parameters(), lr=3e-3), {}
         for parameter, weight, state in zip(model.parameters(), weights, states, strict=False):

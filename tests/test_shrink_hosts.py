@@ -21,8 +21,8 @@ def hosts(tmp_path):
 
 def cut_link():
     """Packets vanish, in both directions, and no error comes back."""
-    execute("ip link set eth0 address 02:00:00:00:00:99 arp off".split())
-    execute("ip neighbour flush dev eth0".split())
+    execute(["ip", "link", "set", "eth0", "address", "02:00:00:00:00:99", "arp", "off"])
+    execute(["ip", "neighbour", "flush", "dev", "eth0"])
 
 
 def set_link(state):

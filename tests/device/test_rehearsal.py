@@ -3,7 +3,15 @@
 import torch_acme
 from acme_c10d import C10dOptions
 
-from support.accelerator_suite import FOR_TRANSPORTS, Faults, Groups, Kit, Splitting, Watched
+from support.accelerator_suite import (
+    FOR_TRANSPORTS,
+    Faults,
+    Groups,
+    Kit,
+    Shrinking,
+    Splitting,
+    Watched,
+)
 
 
 class OnAcme:
@@ -45,3 +53,15 @@ class TestC10dFaults(OnAcme, Faults):
     """The watchdog needs torch's flight recorder, which this backend does not write to."""
 
     backend = "acmec10d"
+
+
+class TestShrinking(OnAcme, Shrinking):
+    pass
+
+
+class TestC10dShrinking(OnAcme, Shrinking):
+    backend = "acmec10d"
+
+    def test_shrink_in_the_ddp_example(self):
+        """This backend does not notice a dead peer, so the survivors wait out the timeout."""
+        super().test_shrink_in_the_ddp_example(timeout=8)

@@ -7,12 +7,20 @@ import torch.distributed as dist
 from meshcore.testing import check_backend
 from meshcore.testing._operations import OPERATIONS
 from meshcore_nccl import NcclOptions
-from support.accelerator_suite import FOR_TRANSPORTS, Faults, Groups, Kit, Splitting, Watched
+from support.accelerator_suite import (
+    FOR_TRANSPORTS,
+    Faults,
+    Groups,
+    Kit,
+    Shrinking,
+    Splitting,
+    Watched,
+)
 from support.ranks import run
 
 
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a cuda device")
-class TestNccl(Kit, Groups, Splitting, Faults, Watched):
+class TestNccl(Kit, Groups, Splitting, Faults, Watched, Shrinking):
     backend, device_type = "nccl", "cuda"
     split = NcclOptions(high_priority_stream=True, max_ctas=4, split=True)
 

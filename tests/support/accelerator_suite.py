@@ -3,11 +3,10 @@
 A name holds the part of `make test-gpu` that its test belongs to.
 """
 
-import os
 import re
-import signal
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +21,7 @@ from meshcore.testing._operations import OPERATIONS
 from support.expect import assert_all_raise
 from support.programs import ROOT, execute
 from support.ranks import outcomes, run
+from support.shrinking import BROKEN, freeze, kill, load_example, strike
 from support.watched import KINDS, plain_job
 
 #: The kit's checks that leave a native backend out.
@@ -33,10 +33,6 @@ on_2_and_4 = pytest.mark.parametrize("size", [2, 4])
 
 def stall():
     time.sleep(120)
-
-
-def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Target:
@@ -237,6 +233,50 @@ class Faults(Target):
             return t.item()
 
         assert run(size, main, env=self.env(size)) == [size * size] * size
+
+
+class Shrinking(Target):
+    def surviving(self, size):
+        """NCCL's watchdog would otherwise end the survivors."""
+        usual = self.env(size)
+        return lambda rank: usual(rank) | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+
+    @pytest.mark.parametrize(("fault", "culprit"), [(kill, 0), (freeze, 1)])
+    def test_shrink_frees_the_device_and_keeps_it(self, fault, culprit):
+        def main(rank):
+            old = meshcore.init(device=self.device_type, backend=self.backend)
+            mesh, t = self.mesh(4), torch.ones(1, device=old.device)
+            strike(old, fault, culprit)
+            if rank != 3:  # Rank 3 comes from between calls, and wakes the rest.
+                with pytest.raises(BROKEN):
+                    dist.all_reduce(t), t.item(), mesh.comm().barrier()
+            world = old.shrink(timeout=3)
+            assert (world.device, dist.get_backend()) == (old.device, self.backend)
+            self.mesh(3).comm().all_reduce(t := torch.full((1,), float(rank), device=old.device))
+            dist.all_reduce(t)
+            assert self.devices_with_context() == [old.device.index]
+            return t.item()
+
+        found = outcomes(4, main, env=self.surviving(4), unawaited=[culprit])
+        del found[culprit]
+        assert [outcome.value for outcome in found] == [3 * (6 - culprit)] * 3
+
+    def test_shrink_in_the_ddp_example(self, timeout=20):
+        def main(rank, device, backend):
+            example = load_example("shrink_ddp")
+            trainer = example.Trainer(
+                meshcore.init(device=device, backend=backend, timeout=timeout)
+            )
+            if backend:
+                example.plan_a_death(trainer, steps=6, seed=1)
+            trainer.train(6)
+            return trainer.losses
+
+        (expected,) = run(1, lambda rank: main(rank, "cpu", None))
+        on_device = partial(main, device=self.device_type, backend=self.backend)
+        found = outcomes(4, on_device, env=self.surviving(4), unawaited=[1], deadline=200)
+        del found[1]
+        assert [outcome.value for outcome in found] == [pytest.approx(expected, rel=1e-3)] * 3
 
 
 class Watched(Target):

@@ -1,8 +1,10 @@
 """What the tests of `World.shrink` share."""
 
 import gc
+import importlib
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -13,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import meshcore
+from support.programs import ROOT
 
 #: meshcore's calls raise the first, and torch's the second.
 BROKEN = (meshcore.CommError, RuntimeError)
@@ -80,6 +83,12 @@ def holdings():
         last = found
         time.sleep(0.4)
     return found
+
+
+def load_example(name):
+    """As a module, and beside the examples that it imports."""
+    sys.path.insert(0, str(ROOT / "examples"))
+    return importlib.import_module(name)
 
 
 def listening():
