@@ -38,7 +38,7 @@ class Traffic:
 def shrink(participant: Participant) -> int:
     participant.shrinking = True
     outcome = elect(participant, Vote(participant.membership.rank, RankSet(), 1, SECONDS))
-    forming.confirm(participant.membership, outcome, SECONDS)
+    forming.confirm(participant.membership, outcome)
     return outcome.successor.size
 
 

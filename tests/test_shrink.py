@@ -93,28 +93,79 @@ def test_a_frozen_rank_is_left_out_and_hears_so_when_it_wakes(backend, frozen, t
         return [members(world, rank) for _ in range(3) if not time.sleep(0.5)]
 
     found = outcomes(4, main)
-    message = rf"rank {frozen} was left out \(did not answer\).* 4 ranks has shrunk to 3"
+    message = rf"rank {frozen} was left out \(did not answer\).* has shrunk to 3 rank"
     assert_all_raise([found.pop(frozen)], LeftOutError, message, (frozen,))
     assert [outcome.value for outcome in found] == [[without(4, frozen)] * 3] * 3
     (line,) = map(json.loads, (tmp_path / "report").read_text().splitlines()[-1:])
     assert (line["kind"], line["ranks"]) == ("shrunk", [frozen])
 
 
-def test_a_rank_that_wakes_after_the_job_has_ended_does_not_go_on_alone():
+def freeze_at(owner, name):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: freeze() or original(*arguments))
+
+
+@pytest.mark.parametrize("job_ends", [True, False])
+@pytest.mark.parametrize(
+    ("frozen", "moment"),
+    [(0, (World, "shrink")), (0, (ballot.Ballot, "_publish")), (2, (voting._Voter, "_take"))],
+    ids=["before", "with a decision of its own", "after it has voted"],
+)
+def test_a_rank_that_wakes_later_does_not_go_on_alone(frozen, moment, job_ends):
     def main(rank):
-        world = meshcore.init()
-        pids = members(world, os.getpid())
-        strike(world, freeze, 0)
-        world = world.shrink(timeout=0.5)
-        meshcore.shutdown()
+        world = meshcore.init(timeout=20)
+        pid = members(world, os.getpid())[frozen]
+        meet(world)
+        if rank == frozen:
+            freeze_at(*moment)
+        world = world.shrink() if rank == frozen else world.shrink(timeout=1)
+        if job_ends:
+            meshcore.shutdown()
         if rank == 1:
             time.sleep(0.5)
-            os.kill(pids[0], signal.SIGCONT)
+            os.kill(pid, signal.SIGCONT)
+        time.sleep(1.5)
         return world.size
 
     found = outcomes(3, main)
-    assert_all_raise(found[:1], LeftOutError, "left out")
-    assert [outcome.value for outcome in found[1:]] == [2, 2]
+    assert_all_raise([found.pop(frozen)], LeftOutError, f"rank {frozen} was left out", (frozen,))
+    assert [outcome.value for outcome in found] == [2, 2]
+
+
+@pytest.mark.parametrize(("size", "message"), [(2, "without a majority"), (3, "min_size is 3")])
+def test_a_refusal_also_binds_a_rank_that_wakes_later(size, message):
+    def main(rank):
+        world = meshcore.init()
+        pid = members(world, os.getpid())[-1]
+        strike(world, freeze, size - 1)
+        try:
+            world.shrink(timeout=0.5, min_size=size if rank == 0 else 1)
+        finally:
+            if rank == 0:
+                time.sleep(0.5)
+                os.kill(pid, signal.SIGCONT)
+
+    assert_all_raise(outcomes(size, main), CommError, message, (size - 1,))
+
+
+def test_a_minority_that_gives_up_does_not_bind_those_that_are_late():
+    def main(rank):
+        meet(world := meshcore.init())
+        time.sleep(3.5 * bool(rank))
+        return members(world.shrink(timeout=5 if rank else 0.1), rank)
+
+    found = outcomes(3, main)
+    assert_all_raise(found[:1], CommError, "without a majority", (1, 2))
+    assert [outcome.value for outcome in found[1:]] == [[1, 2]] * 2
+
+
+def test_a_death_is_noticed_while_all_others_make_a_mesh():
+    def main(rank):
+        strike(world := meshcore.init(), kill, 1)
+        assert fails(lambda: init_device_mesh("cpu", (3,))).ranks == (1,)
+        return members(world.shrink(), rank)
+
+    assert survive(3, main, [1]) == [[0, 2]] * 2
 
 
 @pytest.mark.parametrize("late", [0, 2])
@@ -233,6 +284,19 @@ def test_exclude(asker, excluded):
     assert_all_raise([found[rank] for rank in excluded], LeftOutError, r"left out \(excluded\)")
     kept = without(4, *excluded)
     assert [found[rank].value for rank in kept] == [kept] * len(kept)
+
+
+@pytest.mark.parametrize("moment", ["_take", "_port_of"], ids=["decided", "undecided"])
+def test_an_excluded_rank_that_dies_after_it_has_voted(moment):
+    def main(rank):
+        meet(world := meshcore.init())
+        if rank == 2:
+            original, calls = getattr(voting._Voter, moment), iter([moment == "_take", True])
+            setattr(voting._Voter, moment, lambda *a: kill() if next(calls) else original(*a))
+        time.sleep(0.8 * (rank == 1))
+        return members(world.shrink(exclude=[2]), rank)
+
+    assert survive(3, main, [2]) == [[0, 1]] * 2
 
 
 def test_an_excluded_rank_is_not_waited_for():

@@ -22,6 +22,9 @@ T = TypeVar("T")
 #: Makes one offer of all the members', or raises a meshcore error for all. One member runs it.
 Combine = Callable[[list[Proposal[T]]], T]
 
+#: Those among some ranks that are proved dead. Only a few members have one.
+FindDead = Callable[[Sequence[int]], list[int]]
+
 _LAST_ROUND = "done"
 # The store's own timer must not fire while a timeout of ours is being explained.
 _STORE_MARGIN = 60.0
@@ -78,6 +81,7 @@ class Agreement:
         purpose: str,
         timeout: timedelta,
         explain: Explain,
+        find_dead: FindDead | None = None,
     ) -> None:
         self.key = key
         self.members = members
@@ -89,7 +93,7 @@ class Agreement:
         self._process = process
         self._purpose = purpose
         self._seconds = timeout.total_seconds()
-        self._explain = explain
+        self._explain, self._find_dead = explain, find_dead
 
     def round(
         self,
@@ -188,6 +192,7 @@ class Agreement:
             client.require_uninterrupted()
             if departed := client.departed(deadline.remaining):
                 departed = departed.intersection(self.members)
+            departed = departed or self._dead(client, wait, deadline.remaining)
             # Members may have left because all is done.
             if not self._concluded(client, deadline.remaining) and departed:
                 if finishes(outcome, 0.1):
@@ -200,6 +205,12 @@ class Agreement:
                 )
             if self._process.rank in wait.members[:_MOST_WHO_LOG]:
                 deadline.log_waiting(name_awaited)
+
+    def _dead(self, client: StoreClient, wait: Wait, patience: float) -> set[int]:
+        if self._find_dead is None:
+            return set()
+        absent = wait.round and client.call(lambda store: self.absent(store, wait), patience)
+        return set(self._find_dead(absent or wait.members))
 
     def _stuck(self, headline: str, *, timed_out: bool) -> MeshcoreError:
         assert self.wait

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-from meshcore._control.agreement import Agreement, Wait
+from meshcore._control.agreement import Agreement, FindDead, Wait
 from meshcore._control.identity import Process, RankSet
 from meshcore._control.store import StoreClient
 from meshcore._diagnosis import stack
@@ -40,6 +40,7 @@ class Diagnoser:
         self.responder: Responder | None = None
         #: The latest of this epoch. Each agreement that succeeds starts a new epoch.
         self.failure: Failure | None = None
+        self.find_dead: FindDead | None = None
         self._groups = groups
         self._agreement: Agreement | None = None
         self._thread = threading.get_ident()
@@ -100,7 +101,9 @@ class Diagnoser:
             verdict = self.judge(None, subject)
             return verdict.as_error(headline, timed_out=timed_out)
 
-        agreement = Agreement(self.client, key, self.process, members, purpose, timeout, explain)
+        agreement = Agreement(
+            self.client, key, self.process, members, purpose, timeout, explain, self.find_dead
+        )
         self._agreement = agreement
         try:
             yield agreement

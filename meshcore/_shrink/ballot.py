@@ -9,7 +9,7 @@ from meshcore._control.codec import decode, encode
 from meshcore._control.identity import RankSet
 from meshcore._control.proposals import Decision
 from meshcore._control.server import HostedStore
-from meshcore._shrink.questions import Absence, Answer, Notice, Question
+from meshcore._shrink.questions import Absence, Answer, Dismissal, Notice, Question
 from meshcore._shrink.roster import Outcome, Reason, renumbered
 from meshcore._shrink.tally import Tally, Vote
 from meshcore._torch.store_socket import StoreSocket
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 #: Seconds before ranks are thrown out of their calls. With no fault, these are about to end well.
 GRACE_FOR_CALLS = 1.0
 _GRACE_AFTER_DEATH = 0.1
-_ANSWER_TIME = 1.0
+#: For a rank that is asked whether it lives.
+ANSWER_TIME = 1.0
 # Each probe of a frozen rank stays in its listener's backlog, which must not fill up.
 _LONGEST_PAUSE = 10.0
 
@@ -34,7 +35,8 @@ class Ballot:
         self.ended = threading.Event()
         self._membership, self._host = membership, host
         self._peers, longest_call = membership.participant.peers, membership.participant.seconds
-        self._tally = Tally(membership.contacts, membership.outsiders, longest_call)
+        outsiders = membership.unconfirmed.outsiders if membership.unconfirmed else 0
+        self._tally = Tally(membership.contacts, outsiders, longest_call)
         self._taken, self._unwritten = 0, list[int]()
 
     def run(self) -> None:
@@ -48,9 +50,9 @@ class Ballot:
                 self._publish(store, decision)
 
     def _is_open(self) -> bool:
-        membership = self._membership
+        membership, participant = self._membership, self._membership.participant
         superseded = membership.attempt != self.attempt
-        return not (superseded or membership.outcome or membership.participant.closed)
+        return not (superseded or membership.outcome or participant.dismissal or participant.closed)
 
     def _decide(self, store: StoreSocket) -> Decision[Outcome] | None:
         """None if a later ballot has begun. The outcome may be one that another ballot found."""
@@ -93,7 +95,7 @@ class Ballot:
             notice = Notice(next(iter(tally.votes)), RankSet.of(tally.dead))
         question = Question(membership.roster.id, self.attempt, notice=notice)
         contacts = [membership.contacts[rank] for rank in tally.needed()]
-        for rank, reply in self._peers.ask_all(contacts, question, _ANSWER_TIME).items():
+        for rank, reply in self._peers.ask_all(contacts, question, ANSWER_TIME).items():
             if reply is Absence.DEAD:
                 tally.dead.add(rank)
             elif isinstance(reply, Answer):
@@ -108,10 +110,14 @@ class Ballot:
         # If this process was frozen, its voters have moved on, and its listener is about to hear.
         own = membership.roster.candidate(self.attempt)
         self._peers.ask(own, Question(membership.roster.id), membership.patience)
+        if not self._is_open():
+            return self._adopted()
+        # A dead one could not confirm the outcome, and the new world would not notice.
+        self._tally.dead.update(membership.find_dead(self._tally.excluded_voters()))
         try:
             outcome = self._tally.outcome()
         except CommError as error:
-            return Decision.failure(error) if self._is_open() else self._adopted()
+            return Decision.failure(error)
         membership.decide(outcome, self.attempt)
         return self._adopted()
 
@@ -121,20 +127,13 @@ class Ballot:
             contacts = renumbered(membership.contacts, outcome.survivors())
             store.set_many(["contacts"], encode(contacts).encode())
         store.set_many(["decision"], encode(decision).encode())
-        if outcome:
-            self._tell_left_out(outcome)
+        for reason, ranks in (outcome.left_out if outcome else self._tally.refused()).items():
+            if reason != Reason.DEAD:
+                membership.tell(ranks, Dismissal(reason, outcome, decision.error))
         # The store ends with this thread.
         deadline = Deadline(membership.patience)
         while store.add("readers", 0) < store.add("votes", 0) and deadline.remaining:
             deadline.back_off()
-
-    def _tell_left_out(self, outcome: Outcome) -> None:
-        """A frozen rank that woke after the job's end would else find all dead, and go on alone."""
-        membership = self._membership
-        gone = (ranks for reason, ranks in outcome.left_out.items() if reason != Reason.DEAD)
-        contacts = [membership.contacts[rank] for ranks in gone for rank in ranks]
-        question = Question(membership.roster.id, outcome=outcome)
-        self._peers.ask_all(contacts, question, _ANSWER_TIME)
 
 
 def _pause(waited: Deadline) -> None:

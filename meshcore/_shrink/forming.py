@@ -24,15 +24,15 @@ from meshcore._util.wording import name_error, name_ranks
 from meshcore.errors import CommError
 
 
-def confirm(membership: Membership, outcome: Outcome, seconds: float) -> int:
+def confirm(membership: Membership, outcome: Outcome) -> int:
     """Wait until all who voted for the new world have said so on its store. Returns its port."""
-    deadline = Deadline(max(seconds, 2 * membership.patience))
+    deadline = Deadline(3 * membership.patience)  # After that, the next ballot finds out why not.
     with _as_comm_error():
         port = _find_store(membership, deadline)
         with contextlib.closing(_confirmed_on(membership, outcome, port)) as store:
             while not store.wait("confirmed", WAIT_SLICE, None):
                 _require_hope(membership, deadline)
-    membership.outsiders = 0
+    membership.unconfirmed = None
     membership.participant.note_store(port)
     return port
 
@@ -104,6 +104,8 @@ def _find_store(membership: Membership, deadline: Deadline) -> int:
         reply = membership.participant.peers.ask(host, question, membership.patience)
         if reply is Absence.DEAD:
             raise ConnectionRefusedError("its host has died")
+        if isinstance(reply, Answer) and reply.outcome:
+            raise ConnectionAbortedError("the others have gone on from it")
         if isinstance(reply, Answer) and reply.world_port:
             return reply.world_port
         _require_hope(membership, deadline)

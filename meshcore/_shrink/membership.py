@@ -1,19 +1,21 @@
 """`Membership`: one rank's place in one roster, and what it knows of that roster's end."""
 
 import copy
+import random
 import socket
 import threading
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from meshcore._control.server import HostedStore
 from meshcore._control.store import PREFIX
-from meshcore._shrink.ballot import Ballot
-from meshcore._shrink.questions import Answer, Notice, Question
+from meshcore._shrink.ballot import ANSWER_TIME, Ballot
+from meshcore._shrink.questions import Absence, Answer, Dismissal, Notice, Question
 from meshcore._shrink.roster import Contact, Outcome, Roster
 from meshcore._torch.store_socket import StoreSocket
 from meshcore._util.wording import name_ranks
-from meshcore.errors import CommError, LeftOutError
+from meshcore.errors import CommError
 
 if TYPE_CHECKING:
     from meshcore._shrink.participant import Participant
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 # A candidate that is silent for longer is passed over.
 _PATIENCE, _PATIENCE_PER_RANK = 2.0, 0.001
 _MOST_QUESTIONS_A_SECOND = 2000
+_MOST_SAMPLED = 32
 
 
 class Calls(Protocol):
@@ -39,8 +42,8 @@ class Membership:
         self.participant, self.roster, self.rank = participant, roster, rank
         #: All ranks', on a candidate.
         self.contacts = contacts
-        #: As in the outcome that led here, until that is confirmed.
-        self.outsiders = 0
+        #: The outcome that led here, until all have confirmed it.
+        self.unconfirmed: Outcome | None = None
         #: The latest that this rank has heard of.
         self.attempt = 0
         self.ballot: Ballot | None = None
@@ -76,9 +79,8 @@ class Membership:
         return bool(calls and calls.is_waiting())
 
     def interrupt(self, error: CommError) -> None:
-        """The first error stands, unless this rank is then left out."""
-        if self.interruption is None or isinstance(error, LeftOutError):
-            self.interruption = error
+        """The first error stands, unless this rank is then dismissed."""
+        self.interruption = self.participant.dismissal or self.interruption or error
         if calls := self._calls:
             self.participant.threads.submit(partial(calls.interrupt, self.interruption))
 
@@ -88,8 +90,8 @@ class Membership:
 
     def hear(self, question: Question) -> None:
         self.move_to(question.attempt)
-        if question.outcome:
-            self.decide(question.outcome)
+        if question.dismissal and question.dismissal.outcome:
+            self.decide(question.dismissal.outcome)
         elif question.notice:
             self.interrupt(shrink_has_begun(question.notice))
 
@@ -109,16 +111,21 @@ class Membership:
             if self.outcome or attempt not in (None, self.attempt):
                 return
             self.participant.outcomes[self.roster.id] = outcome
-        if outcome.reason(self.rank):
-            self.interrupt(self.left_out(outcome))
+        if reason := outcome.reason(self.rank):
+            self.participant.dismiss(Dismissal(reason, outcome))
 
-    def left_out(self, outcome: Outcome) -> LeftOutError:
-        return LeftOutError(
-            f"rank {self.rank} was left out ({outcome.reason(self.rank)}): the world of "
-            f"{self.roster.size} ranks has shrunk to {outcome.successor.size}, and goes on without "
-            "it. Let this process end.",
-            ranks=[self.rank],
-        )
+    def tell(self, ranks: Iterable[int], dismissal: Dismissal) -> None:
+        """A frozen rank that woke after the job's end would else find all dead, and go on alone."""
+        contacts = [self.contacts[rank] for rank in ranks]
+        question = Question(self.roster.id, dismissal=dismissal)
+        self.participant.peers.ask_all(contacts, question, ANSWER_TIME)
+
+    def find_dead(self, ranks: Sequence[int]) -> list[int]:
+        """Only a candidate can tell. Among many ranks, it looks at a few."""
+        sample = random.Random().sample(ranks, min(len(ranks), _MOST_SAMPLED))
+        contacts = [self.contacts[rank] for rank in sample]
+        replies = self.participant.peers.ask_all(contacts, Question(self.roster.id), ANSWER_TIME)
+        return [rank for rank, reply in replies.items() if reply is Absence.DEAD]
 
     def connect(self, host: Contact, port: int) -> socket.socket:
         address = self.participant.peers.address_of(host), port

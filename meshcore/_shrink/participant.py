@@ -1,5 +1,6 @@
 """`Participant`: what a rank keeps from one world to the next, and its answers to the others."""
 
+import copy
 from dataclasses import dataclass
 
 from meshcore._control.agreement import Agreement
@@ -11,10 +12,11 @@ from meshcore._control.store import StoreClient
 from meshcore._shrink.ballot import Ballot
 from meshcore._shrink.listener import Listener, Peers
 from meshcore._shrink.membership import Membership
-from meshcore._shrink.questions import Answer, Question
+from meshcore._shrink.questions import Answer, Dismissal, Question
 from meshcore._shrink.roster import Contact, Outcome, Roster
 from meshcore._util.threads import ThreadPool
 from meshcore._util.wording import name_error
+from meshcore.errors import CommError, LeftOutError
 
 # For a ballot to tell its decision.
 _TIME_TO_CLOSE = 5.0
@@ -44,6 +46,10 @@ class Participant:
         self.usual_port: int | None = None
         #: The address of the job's first store, if a launcher keeps that up.
         self.launchers_store: tuple[str, int] | None = None
+        #: In the last world that the user has had.
+        self.rank = process.rank
+        #: Once it is set, this rank takes part in no further world.
+        self.dismissal: CommError | None = None
         self.shrinking = self.closed = False
         self.threads = ThreadPool("shrink")
         self._listener = listener
@@ -58,6 +64,14 @@ class Participant:
         if self.membership.roster.candidates[0].process.host_id == self.peers.host_id:
             self.usual_port = port
 
+    def dismiss(self, dismissal: Dismissal) -> None:
+        self.dismissal = self.dismissal or _as_error(dismissal, self.rank)
+        self.membership.interrupt(self.dismissal)
+
+    def require_no_dismissal(self) -> None:
+        if self.dismissal is not None:
+            raise copy.copy(self.dismissal)
+
     def close(self) -> None:
         """To the others, this rank is dead from now on."""
         self.closed = True
@@ -67,10 +81,16 @@ class Participant:
 
     def _answer(self, question: Question) -> Answer:
         membership = self.membership
-        if question.roster != membership.roster.id:
-            return Answer(False, self.shrinking, self.outcomes.get(question.roster))
-        waiting = self.shrinking or membership.is_waiting()  # Before a notice ends that.
-        membership.hear(question)
+        current = question.roster == membership.roster.id
+        waiting = self.shrinking or (current and membership.is_waiting())  # A notice ends that.
+        if current:
+            membership.hear(question)
+        # A rank that was frozen may be a roster behind, or have decided one that nobody confirmed.
+        past = not current and question.roster in self.outcomes and not membership.unconfirmed
+        if question.dismissal and not past:
+            self.dismiss(question.dismissal)
+        if not current:
+            return Answer(False, waiting, self.outcomes.get(question.roster))
         ballot = self._ballot(membership) if question.opens_ballot else None
         ports = ballot.port if ballot else None, membership.world_port
         return Answer(True, waiting, membership.outcome, membership.attempt, *ports)
@@ -90,6 +110,18 @@ class Participant:
         membership.ballot = ballot
         self.threads.submit(ballot.run)
         return ballot
+
+
+def _as_error(dismissal: Dismissal, rank: int) -> CommError:
+    if dismissal.refusal:
+        return CommError(dismissal.refusal.message, ranks=dismissal.refusal.ranks or ())
+    assert dismissal.outcome
+    size = dismissal.outcome.successor.size
+    return LeftOutError(
+        f"rank {rank} was left out ({dismissal.reason}): the world has shrunk to {size} rank(s), "
+        "and goes on without it. Let this process end.",
+        ranks=[rank],
+    )
 
 
 def enrol(

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from meshcore._control.identity import RankSet
-from meshcore._shrink.roster import Outcome
+from meshcore._control.proposals import ErrorRecord
+from meshcore._shrink.roster import Outcome, Reason
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,15 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Dismissal:
+    """The rank may not go on: it was left out of an outcome, or the shrink was refused."""
+
+    reason: Reason
+    outcome: Outcome | None = None
+    refusal: ErrorRecord | None = None
+
+
+@dataclass(frozen=True)
 class Question:
     #: The id of the roster that it is about.
     roster: str
@@ -23,8 +33,7 @@ class Question:
     attempt: int = 0
     opens_ballot: bool = False
     notice: Notice | None = None
-    #: For a rank that was left out.
-    outcome: Outcome | None = None
+    dismissal: Dismissal | None = None
 
 
 @dataclass(frozen=True)

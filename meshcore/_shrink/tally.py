@@ -64,13 +64,21 @@ class Tally:
     def awaited(self, now: float) -> list[int]:
         return [rank for rank in self.needed() if not self._is_overdue(rank, now)]
 
+    def excluded_voters(self) -> list[int]:
+        return sorted(self._excluded.intersection(self.votes) - self.dead)
+
+    def refused(self) -> dict[Reason, RankSet]:
+        """Those that a failure binds, besides the voters. A minority cannot bind the late."""
+        left_out = self._left_out()
+        binding = Reason if self._has_majority() else [Reason.SILENT]
+        return {reason: left_out[reason] for reason in binding if reason in left_out}
+
     def outcome(self) -> Outcome:
         """Raises `CommError` if there may be no new world."""
-        by_reason: dict[Reason | None, list[int]] = {None: []}
-        for rank in range(len(self._contacts)):
-            by_reason.setdefault(self._reason(rank), []).append(rank)
-        survivors = by_reason[None]
-        left_out = {reason: RankSet.of(ranks) for reason, ranks in by_reason.items() if reason}
+        survivors, left_out = (
+            [r for r in sorted(self.votes) if not self._reason(r)],
+            self._left_out(),
+        )
         if not self._has_majority():
             raise self._no_majority(left_out)
         require_size(len(survivors), max(vote.min_size for vote in self.votes.values()), left_out)
@@ -78,10 +86,17 @@ class Tally:
         return Outcome(
             Roster.of(renumbered(self._contacts, survivors)),
             left_out,
-            RankSet.of(self._excluded.intersection(self.votes) - self.dead),
+            RankSet.of(self.excluded_voters()),
             self._electorate() - len(survivors),
             tuple(hosts[:_MOST_HOSTS]),
         )
+
+    def _left_out(self) -> dict[Reason, RankSet]:
+        by_reason: dict[Reason, list[int]] = {}
+        for rank in range(len(self._contacts)):
+            if reason := self._reason(rank):
+                by_reason.setdefault(reason, []).append(rank)
+        return {reason: RankSet.of(ranks) for reason, ranks in by_reason.items()}
 
     def _reason(self, rank: int) -> Reason | None:
         if rank in self.dead:

@@ -9,8 +9,8 @@ from meshcore._shrink.ballot import GRACE_FOR_CALLS
 from meshcore._shrink.forming import confirm_as_excluded
 from meshcore._shrink.membership import Membership, shrink_has_begun
 from meshcore._shrink.participant import Participant
-from meshcore._shrink.questions import Answer, Notice, Question
-from meshcore._shrink.roster import Contact, Outcome, renumbered
+from meshcore._shrink.questions import Answer, Dismissal, Notice, Question
+from meshcore._shrink.roster import Contact, Outcome, Reason, renumbered
 from meshcore._shrink.tally import Vote
 from meshcore._torch.store_socket import StoreSocket
 from meshcore._util.deadline import Deadline
@@ -28,14 +28,18 @@ def elect(participant: Participant, vote: Vote) -> Outcome:
     voter = _Voter(old, vote)
     outcome = voter.await_outcome()
     old.interrupt(shrink_has_begun(Notice(old.rank)))
-    if outcome.reason(old.rank):
-        if old.rank in outcome.excluded_voters:
-            confirm_as_excluded(Membership(participant, outcome.successor, -1, []), outcome)
-        raise old.left_out(outcome)
+    if old.rank in outcome.excluded_voters:
+        confirm_as_excluded(Membership(participant, outcome.successor, -1, []), outcome)
+        # Once this rank has ended, those that the ballot could not reach have one less to outvote.
+        if old.contacts and (silent := outcome.left_out.get(Reason.SILENT)):
+            old.tell(silent, Dismissal(Reason.SILENT, outcome))
+    if reason := outcome.reason(old.rank):
+        participant.dismiss(Dismissal(reason, outcome))
+    participant.require_no_dismissal()
     rank = outcome.survivors().index(old.rank)
     contacts = voter.contacts(outcome) if outcome.successor.is_candidate(rank) else []
     new = Membership(participant, outcome.successor, rank, contacts)
-    new.outsiders = outcome.outsiders
+    new.unconfirmed = outcome
     if rank == 0:
         new.host_world()
     participant.membership = new
@@ -55,6 +59,7 @@ class _Voter:
         candidates = membership.roster.candidates
         last = membership.attempt + _MOST_ATTEMPTS_EACH * len(candidates)
         while (outcome := membership.outcome) is None:
+            membership.participant.require_no_dismissal()
             if (attempt := membership.attempt) >= last:
                 ranks = [candidate.rank for candidate in candidates]
                 raise CommError(
@@ -83,7 +88,8 @@ class _Voter:
             vote = replace(self._vote, elapsed=self._deadline.elapsed)
             store.set_many([f"vote/{store.add('votes', 1)}"], encode(vote).encode())
             while not store.wait("decision", membership.interval, None):
-                if membership.attempt != attempt or self._port_of(attempt) is None:
+                dismissed = membership.participant.dismissal
+                if dismissed or membership.attempt != attempt or self._port_of(attempt) is None:
                     break
             if raw := store.get_many(["decision"])[0]:
                 self._take(decode(raw, Decision[Outcome]), store)

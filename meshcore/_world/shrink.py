@@ -38,8 +38,8 @@ _Make = Callable[[Origin, object, None], WorldState]
 def shrink(
     old: WorldState, make: _Make, exclude: object, min_size: object, timeout: Timeout | None
 ) -> WorldState:
-    if old.left_out:  # A loop that shrinks after every CommError comes here again.
-        raise copy.copy(old.left_out)
+    if old.shrink_error:  # A loop that shrinks after every CommError comes here again.
+        raise copy.copy(old.shrink_error)
     old.require_open()
     seconds = (old.choice.timeout if timeout is None else as_timeout(timeout)).total_seconds()
     vote = Vote(old.rank, _as_ranks(exclude, old.size), _as_size(min_size, old.size), seconds)
@@ -49,7 +49,7 @@ def shrink(
     try:
         return shrinking.among_peers(participant, vote) if participant else shrinking.alone(vote)
     except BaseException as error:
-        old.left_out = copy.copy(error) if isinstance(error, LeftOutError) else None
+        old.shrink_error = copy.copy(error) if isinstance(error, CommError) else None
         shrinking.end_present_world(
             f"This world is closed, since shrink() raised {name_error(error)}"
         )
@@ -92,7 +92,8 @@ class _Shrink:
                 failed_at = outcome.successor.size
                 vote = replace(vote, rank=participant.membership.rank, exclude=RankSet())
             else:
-                state.participant, participant.shrinking = participant, False
+                state.participant, participant.rank = participant, state.rank
+                participant.shrinking = False
                 if state.rank == 0:
                     self._announce(state)
                 return state
@@ -118,12 +119,12 @@ class _Shrink:
     def _form(self, membership: Membership, outcome: Outcome, seconds: float) -> WorldState:
         with forming.watching_for_faults(membership, seconds):
             try:
-                port = forming.confirm(membership, outcome, seconds)
+                port = forming.confirm(membership, outcome)
             finally:
                 self.end_present_world()
             client = forming.join_store(membership, port)
             state = self._begin(membership.rank, client, one_host=membership.roster.one_host)
-            membership.attach(state.interrupter)
+            state.attach(membership)
             if self._default:
                 scope, launchers = membership.roster.id, membership.participant.launchers_store
                 state.on_close.append(watch.move_keys(scope, launchers))

@@ -19,6 +19,7 @@ from meshcore._control.store import StoreClient
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._launch.detect import local_rank_of
 from meshcore._plugins.choice import BackendArgument, Choice
+from meshcore._shrink.membership import Membership
 from meshcore._shrink.participant import Participant, enrol
 from meshcore._torch import tables
 from meshcore._torch.compat import c10d
@@ -33,7 +34,7 @@ from meshcore._world.interruption import Interrupter
 from meshcore._world.rank_prefix import prefix_tracebacks
 from meshcore._world.torch_bridge import TorchBridge, choice_for_torch
 from meshcore.backend import Options
-from meshcore.errors import ClosedError, LeftOutError, MeshcoreError, MeshError
+from meshcore.errors import ClosedError, CommError, MeshcoreError, MeshError
 
 if TYPE_CHECKING:
     from meshcore._world.world import World
@@ -84,7 +85,7 @@ class WorldState:
         #: What `shrink` needs, or else why there is none.
         self.participant: Participant | None = None
         self.no_shrinking = "its ranks have not met. Call meshcore.init() before from_group"
-        self.left_out: LeftOutError | None = None
+        self.shrink_error: CommError | None = None
         self._agreements_held: Counter[str] = Counter()
         self._padding = 0
         self.watchdog_settings = Settings.from_environment()
@@ -138,7 +139,12 @@ class WorldState:
             self.no_shrinking = found
         else:
             self.participant = found
-            found.membership.attach(self.interrupter)
+            self.attach(found.membership)
+
+    def attach(self, membership: Membership) -> None:
+        """Let a shrink end this world's calls, and its agreements notice dead ranks."""
+        membership.attach(self.interrupter)
+        self.diagnoser.find_dead = membership.find_dead if membership.contacts else None
 
     def succeed(
         self, old: "WorldState", previous: Sequence[int], client: StoreClient | None, one_host: bool
