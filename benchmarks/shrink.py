@@ -70,6 +70,7 @@ def restarting(folder: Path) -> None:
                 torch.save((step, model.state_dict(), optimizer.state_dict()), checkpoint)
             dist.barrier()
     note_step(folder)
+    del ddp  # As the group's last owner, it would join Gloo's threads with the GIL held.
     dist.destroy_process_group()
 
 

@@ -66,6 +66,7 @@ def plain_job(size, start=(0, (), ())):
             optimizer.step()
             dist.all_reduce(loss := loss.detach())
             losses[step] = loss.item() / size
+        del ddp  # As the group's last owner, it would join Gloo's threads with the GIL held.
         dist.destroy_process_group()
         return losses
 
