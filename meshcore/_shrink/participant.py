@@ -24,9 +24,10 @@ _TIME_TO_CLOSE = 5.0
 
 @dataclass(frozen=True)
 class _Enrolment:
-    """A rank offers its contact and gets the roster. One obstacle rules a shrink out for all."""
+    """A rank offers its address and gets the roster. One obstacle rules a shrink out for all."""
 
-    contact: Contact | None = None
+    address: str = ""
+    port: int = 0
     roster: Roster | None = None
     obstacle: str | None = None
 
@@ -134,7 +135,8 @@ def enrol(
         obstacle = f"{process} has no port for the others ({name_error(error)})"
         return str(agreement.conclude(_Enrolment(obstacle=obstacle), _make_roster).obstacle)
     agreement.rollback.callback(listener.close)
-    enrolled = agreement.conclude(_Enrolment(listener.contact), _make_roster)
+    own = _Enrolment(listener.contact.address, listener.contact.port)
+    enrolled = agreement.conclude(own, _make_roster)
     if enrolled.roster is None:
         listener.close()
         return str(enrolled.obstacle)
@@ -148,7 +150,7 @@ def enrol(
 
 
 def _contacts(proposals: list[Proposal[_Enrolment]]) -> list[Contact]:
-    return [proposal.offer.contact for proposal in proposals if proposal.offer.contact]
+    return [Contact(p.process, p.offer.address, p.offer.port) for p in proposals]
 
 
 def _make_roster(proposals: list[Proposal[_Enrolment]]) -> _Enrolment:
