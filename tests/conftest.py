@@ -21,7 +21,8 @@ pytest.register_assert_rewrite("support")
 
 def pytest_collection_modifyitems(items):
     """Long files go first, and those that compute take turns with those that wait."""
-    first = ["launchers", "failures", "mpi", "startup", "conformance", "recovery", "process_life"]
+    first = ["launchers", "shrink_faults", "failures", "mpi", "startup", "conformance", "recovery"]
+    first += ["process_life"]
     order = {f"test_{name}": index for index, name in enumerate(first)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
 

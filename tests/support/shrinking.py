@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 
 import meshcore
+from support.expect import SOON
 from support.programs import ROOT
+from support.ranks import outcomes
 
 #: meshcore's calls raise the first, and torch's the second.
 BROKEN = (meshcore.CommError, RuntimeError)
@@ -27,6 +29,20 @@ def kill():
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def survive(size, function, lost, **how):
+    """What the other ranks return. It came too soon for them to have waited out a timeout."""
+    found = outcomes(size, function, unawaited=lost, **how)
+    found = [outcome for rank, outcome in enumerate(found) if rank not in lost]
+    if error := next((outcome.error for outcome in found if outcome.error), None):
+        raise error
+    assert max(outcome.took + outcome.took_to_exit for outcome in found) < SOON
+    return [outcome.value for outcome in found]
+
+
+def without(size, *lost):
+    return [rank for rank in range(size) if rank not in lost]
 
 
 def meet(world):
