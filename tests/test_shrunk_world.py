@@ -77,6 +77,14 @@ def test_a_default_group_that_the_user_made(name, dead):
     assert survive(4, main, [dead]) == [without(4, dead)] * 3
 
 
+def test_its_ranks_poll_the_store_at_a_bounded_rate_together():
+    def main(rank):
+        strike(world := meshcore.init(), kill, 2)
+        return world.shrink()._state.diagnoser.client.poll_interval
+
+    assert survive(3, main, [2]) == [2 / 2000] * 2
+
+
 @pytest.mark.parametrize("kind", ["tcp", "file"])
 def test_a_world_apart_from_torch(kind, tmp_path):
     port = free_port()

@@ -18,7 +18,15 @@ from meshcore._control.assignment import RankAssignment, assign_ranks, double_cl
 from meshcore._control.codec import decode, decode_lines, encode
 from meshcore._control.identity import Process
 from meshcore._control.proposals import Decision, Proposal, decode_proposals, mismatch
-from meshcore._control.store import DEPARTED, STORE_PATIENCE, StoreClient, peek, read, set_many
+from meshcore._control.store import (
+    DEPARTED,
+    STORE_PATIENCE,
+    StoreClient,
+    peek,
+    poll_interval,
+    read,
+    set_many,
+)
 from meshcore._util.deadline import Deadline
 from meshcore._util.wording import name_error, name_ranks
 from meshcore.errors import CommError, CommTimeoutError, LaunchError, MeshcoreError, MismatchError
@@ -31,8 +39,6 @@ _Decision = Decision[Process]
 
 # Once a fault is certain, rank 0 holds the decision this long for ranks that are still arriving.
 _GRACE_FOR_ARRIVALS = 3.0
-# From all waiting ranks together. More would slow the store, and so lengthen the very wait.
-_MOST_POLLS_A_SECOND = 2000
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Rendezvous:
         self._own = Proposal(Process.current(request.rank), same, request.size)
         self._generation = 0
         self.posted = False
-        client.poll_interval = request.size / _MOST_POLLS_A_SECOND
+        client.poll_interval = poll_interval(request.size)
 
     def lead(self, *, prefer_loopback: bool = False) -> RankAssignment:
         job_id = encode(self._request.job_id)

@@ -25,6 +25,12 @@ DEPARTED = "departed"
 PREFIX = "meshcore"
 # A TCPStore takes time quadratic in the number of keys in one request.
 _KEYS_IN_A_BATCH = 50
+# From all waiting ranks together. More would slow the one they ask, and so lengthen the very wait.
+_MOST_POLLS_A_SECOND = 2000
+
+
+def poll_interval(size: int) -> float:
+    return size / _MOST_POLLS_A_SECOND
 
 
 def read(store: Any, key: str) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from meshcore._control.shared_socket import SharedSocket
-from meshcore._control.store import STORE_PATIENCE, StoreClient
+from meshcore._control.store import STORE_PATIENCE, StoreClient, poll_interval
 from meshcore._shrink.membership import Membership
 from meshcore._shrink.questions import Absence, Answer, Question
 from meshcore._shrink.roster import Outcome
@@ -55,6 +55,7 @@ def join_store(membership: Membership, port: int) -> StoreClient:
             client = StoreClient(store, shared, host_rank=0, hosted=True)
             on_failure.pop_all()
     client.prefix = membership.world_prefix
+    client.poll_interval = poll_interval(membership.roster.size)
     return client
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from meshcore._control.server import HostedStore
-from meshcore._control.store import PREFIX
+from meshcore._control.store import PREFIX, poll_interval
 from meshcore._shrink.ballot import ANSWER_TIME, Ballot
 from meshcore._shrink.questions import Absence, Answer, Dismissal, Notice, Question
 from meshcore._shrink.roster import Contact, Outcome, Roster
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 # A candidate that is silent for longer is passed over.
 _PATIENCE, _PATIENCE_PER_RANK = 2.0, 0.001
-_MOST_QUESTIONS_A_SECOND = 2000
 _MOST_SAMPLED = 32
 
 
@@ -53,7 +52,7 @@ class Membership:
         self.world_port: int | None = None
         #: Seconds: for an answer, and between one rank's questions to the same other rank.
         self.patience = _PATIENCE + _PATIENCE_PER_RANK * roster.size
-        self.interval = max(0.5, roster.size / _MOST_QUESTIONS_A_SECOND)
+        self.interval = max(0.5, poll_interval(roster.size))
         self._calls: Calls | None = None
         self._lock = threading.Lock()
 
