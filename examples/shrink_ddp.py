@@ -25,6 +25,10 @@ def make_model() -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(WIDTH, 1))
 
 
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), lr=3e-3)
+
+
 def loss_of(model: nn.Module, step: int, world: meshcore.World) -> torch.Tensor:
     """The ranks share each step's batch, however many they are."""
     batch = torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(step))
@@ -36,14 +40,14 @@ class Trainer:
     def __init__(self, world: meshcore.World) -> None:
         self.world, self.step = world, 0
         self.model = make_model().to(world.device)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=3e-3)
+        self.optimizer = make_optimizer(self.model)
         self.losses: dict[int, float] = {}
 
     def train(self, steps: int) -> None:
         while True:
             try:
                 return self.train_on_this_world(steps)
-            except (meshcore.CommError, RuntimeError):  # DDP's calls raise the latter.
+            except (meshcore.CommError, RuntimeError):  # torch's own calls raise the latter.
                 self.world = self.world.shrink(min_size=2)
 
     def train_on_this_world(self, steps: int) -> None:
@@ -54,9 +58,12 @@ class Trainer:
             self.finish_step()
         gc.collect()  # An earlier DDP's hooks stay on the parameters until it is freed.
         ddp = DistributedDataParallel(self.model, process_group=mesh.get_group(), init_sync=False)
+        self.make_steps(ddp, comm, steps)
+
+    def make_steps(self, model: nn.Module, comm: meshcore.Communicator, steps: int) -> None:
         while self.step < steps:
             self.optimizer.zero_grad()
-            loss = loss_of(ddp, self.step, self.world)
+            loss = loss_of(model, self.step, self.world)
             loss.backward()
             comm.all_reduce(loss := loss.detach(), "avg")
             self.losses[self.step] = loss.item()

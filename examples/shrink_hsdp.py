@@ -12,8 +12,8 @@ import signal
 from collections import Counter
 from typing import Any
 
+import shrink_ddp
 import torch
-from shrink_ddp import loss_of, make_model
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -31,45 +31,28 @@ def moved(value: Any, mesh: meshcore.DeviceMesh) -> Any:
     return DTensor.from_local(local, mesh, value.placements, shape=shape, stride=stride)
 
 
-class Trainer:
+class Trainer(shrink_ddp.Trainer):
     def __init__(self, world: meshcore.World) -> None:
-        self.world, self.step = world, 0
+        super().__init__(world)
         self.replica = world.rank // SHARDS
-        self.losses: dict[int, float] = {}
-        self.model, self.optimizer = self.build(self.make_mesh())
+        self.build(self.make_mesh())
 
     def make_mesh(self) -> meshcore.DeviceMesh:
         names = ("replicate", "shard")
         return meshcore.init_device_mesh(self.world.device.type, (-1, SHARDS), mesh_dim_names=names)
 
-    def build(self, mesh: meshcore.DeviceMesh) -> tuple[nn.Module, torch.optim.Optimizer]:
-        model = make_model()
-        for part in (*(m for m in model.children() if isinstance(m, nn.Linear)), model):
+    def build(self, mesh: meshcore.DeviceMesh) -> None:
+        self.mesh, self.model = mesh, shrink_ddp.make_model()
+        for part in (*(m for m in self.model.children() if isinstance(m, nn.Linear)), self.model):
             fully_shard(part, mesh=mesh)
         # A failed step may leave the model holding its gathered parameters in place of these.
-        self.shards = list(model.parameters())
-        return model, torch.optim.Adam(self.shards, lr=3e-3)
-
-    def train(self, steps: int) -> None:
-        sound = True
-        while True:
-            try:
-                if not sound:
-                    self.recover()
-                return self.train_on_this_world(steps)
-            except (meshcore.CommError, RuntimeError):  # FSDP2's calls raise the latter.
-                self.world, sound = self.world.shrink(min_size=SHARDS), False
+        self.shards = list(self.model.parameters())
+        self.optimizer = shrink_ddp.make_optimizer(self.model)
 
     def train_on_this_world(self, steps: int) -> None:
-        comm = self.make_mesh().flatten().comm()
-        while self.step < steps:
-            self.optimizer.zero_grad()
-            loss = loss_of(self.model, self.step, self.world)
-            loss.backward()
-            comm.all_reduce(loss := loss.detach(), "avg")
-            self.losses[self.step] = loss.item()
-            comm.barrier()
-            self.finish_step()
+        if self.mesh.world is not self.world:
+            self.recover()
+        self.make_steps(self.model, self.mesh.flatten().comm(), steps)
 
     def recover(self) -> None:
         """The first shrink has shown who is dead. A second drops what is left of their replicas."""
@@ -79,7 +62,7 @@ class Trainer:
         if broken := [rank for rank, replica in enumerate(replicas) if sizes[replica] < SHARDS]:
             self.world = self.world.shrink(exclude=broken, min_size=SHARDS)
         mesh, shards, state = self.make_mesh(), self.shards, self.optimizer.state
-        self.model, self.optimizer = self.build(mesh)
+        self.build(mesh)
         with torch.no_grad():
             for new, old in zip(self.shards, shards, strict=True):
                 new.copy_(moved(old, mesh))
@@ -88,15 +71,6 @@ class Trainer:
         # If any rank got past the step's barrier, all have that step's whole gradients.
         if max(steps) > self.step:
             self.finish_step()
-
-    def finish_step(self) -> None:
-        self.optimizer.step()
-        if self.world.rank == 0:
-            report = (
-                f"step {self.step} on {self.world.size} ranks: loss {self.losses[self.step]:.4f}"
-            )
-            print(report, flush=True)
-        self.step += 1
 
 
 def plan_a_death(trainer: Trainer, steps: int, seed: int) -> None:

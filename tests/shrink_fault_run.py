@@ -24,7 +24,7 @@ SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
 def step(mesh, own, members, number):
-    """Sums in the world's groups and in a pair's, by meshcore's calls and by torch's."""
+    """Sums by meshcore's calls and by torch's, and a message round the ring."""
     comm, size = mesh.comm(), len(members)
     t = torch.full((1 + number % 3 * 20_000,), float(2**own))
     expected = sum(2**member for member in members)

@@ -15,6 +15,7 @@ from meshcore import CommError, CommTimeoutError, MismatchError, init_device_mes
 from meshcore._world.world import state_of
 from support.expect import assert_all_raise, works
 from support.ranks import on_ranks, outcomes, run
+from support.shrinking import freeze, kill
 
 
 def square(timeout=40):
@@ -32,14 +33,6 @@ def steps(mesh):
 
 def stall():
     time.sleep(60)
-
-
-def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def freeze():
-    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def crash():

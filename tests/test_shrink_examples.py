@@ -32,14 +32,15 @@ def survivors_of(name, size, seed, arrange=None):
 
     def main(rank):
         example, recovered = load_example(name), []
-        trainer, loss_of = example.Trainer(meshcore.init()), example.loss_of
+        base = load_example("shrink_ddp")
+        trainer, loss_of = example.Trainer(meshcore.init()), base.loss_of
 
         def noting(model, step, world):
             if world.size < size and not recovered:
                 recovered.append(snapshot(trainer))
             return loss_of(model, step, world)
 
-        example.loss_of = noting
+        base.loss_of = noting
         (arrange or example.plan_a_death)(trainer, STEPS, seed)
         with contextlib.suppress(meshcore.LeftOutError):
             trainer.train(STEPS)

@@ -49,6 +49,10 @@ def first_offer(proposals: list[Proposal[T]]) -> T:
     return proposals[0].offer
 
 
+def _by_rank(raw: bytes, offer: type[T]) -> list[Proposal[T]]:
+    return sorted(decode_proposals(raw, offer), key=lambda proposal: proposal.process.rank)
+
+
 def run_round(
     store: Any, wait: Wait, own: Proposal[T], combine: Combine[T], seconds: float
 ) -> bytes:
@@ -58,8 +62,7 @@ def run_round(
     if store.add(f"{key}/count", 1) < len(wait.members):
         store.wait([f"{key}/decision"], timedelta(seconds=seconds + _STORE_MARGIN))
         return read(store, f"{key}/decision")
-    proposals = decode_proposals(read(store, f"{key}/proposals"), type(own.offer))
-    proposals.sort(key=lambda proposal: proposal.process.rank)
+    proposals = _by_rank(read(store, f"{key}/proposals"), type(own.offer))
     try:
         if error := mismatch(proposals, f", in {wait.what}"):
             raise error
@@ -134,8 +137,7 @@ class Agreement:
         """By rank, after `conclude`. They are long, so only a few members may ask."""
         assert self._client
         key = f"{self.key}/{_LAST_ROUND}/proposals"
-        raw = self._client.call(lambda store: read(store, key), self._seconds)
-        return sorted(decode_proposals(raw, offer), key=lambda proposal: proposal.process.rank)
+        return _by_rank(self._client.call(lambda store: read(store, key), self._seconds), offer)
 
     def perform(
         self, what: str, among: Sequence[int], job: Callable[[], T], undo: Callable[[T], object]

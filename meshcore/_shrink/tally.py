@@ -75,10 +75,8 @@ class Tally:
 
     def outcome(self) -> Outcome:
         """Raises `CommError` if there may be no new world."""
-        survivors, left_out = (
-            [r for r in sorted(self.votes) if not self._reason(r)],
-            self._left_out(),
-        )
+        survivors = [rank for rank in sorted(self.votes) if not self._reason(rank)]
+        left_out = self._left_out()
         if not self._has_majority():
             raise self._no_majority(left_out)
         require_size(len(survivors), max(vote.min_size for vote in self.votes.values()), left_out)

@@ -33,7 +33,7 @@ def elect(participant: Participant, vote: Vote) -> Outcome:
         # Once this rank has ended, those that the ballot could not reach have one less to outvote.
         if old.contacts and (silent := outcome.left_out.get(Reason.SILENT)):
             old.tell(silent, Dismissal(Reason.SILENT, outcome))
-    if reason := outcome.reason(old.rank):
+    if reason := outcome.reason(old.rank):  # The thread that heard it may not have got this far.
         participant.dismiss(Dismissal(reason, outcome))
     participant.require_no_dismissal()
     rank = outcome.survivors().index(old.rank)

@@ -44,7 +44,7 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class Move:
-    """Where a job's keys are since it shrank. No rank that was left out knows the `scope`."""
+    """Where a job's keys are since it shrank. Ranks that were left out keep the old `scope`."""
 
     #: Empty for the same host.
     host: str

@@ -8,9 +8,9 @@ from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._torch.compat import has_distributed
 from meshcore._util.exit_code import cause_of_exit
 from meshcore._util.settings import Timeout
-from meshcore._watchdog import report
 from meshcore._watchdog.loop import Loop
 from meshcore._watchdog.observing import own_groups
+from meshcore._watchdog.report import Entry, write
 from meshcore._watchdog.settings import File, Settings
 
 
@@ -86,11 +86,11 @@ def move_keys(scope: str, launchers_store: tuple[str, int] | None) -> Callable[[
     return lambda: setattr(own_groups, "shrunk", None)
 
 
-def announce(entry: report.Entry, settings: Settings) -> bool:
+def announce(entry: Entry, settings: Settings) -> bool:
     """Returns False if the watchdog is off. `settings` are the default world's."""
     settings = _watchdog._chosen or settings
     if settings.warn_after:
-        report.write(entry, settings.report)
+        write(entry, settings.report)
     return bool(settings.warn_after)
 
 
