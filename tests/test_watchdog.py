@@ -60,7 +60,8 @@ def summed(count=1, group=None):
 def test_a_fault_in_a_plain_job(job, fault, culprit, said):
     with plain_job(job, fault, culprit=culprit) as running:
         entry = running.verdict()
-        assert (entry["kind"], entry["ranks"]) == (KINDS[fault], [culprit])
+        how = running.ranks.exit_codes(), running.log()
+        assert (entry["kind"], entry["ranks"]) == (KINDS[fault], [culprit]), how
         assert re.search(said, entry["message"])
         assert entry["hosts"] == [socket.gethostname()]
         assert entry["message"] in running.log()
