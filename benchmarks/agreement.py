@@ -1,4 +1,4 @@
-"""One round of agreement among threads on a real TCPStore, beside a bare store barrier."""
+"""One round of agreement among threads on a real TCPStore, against a bare store barrier."""
 
 import resource
 import statistics
@@ -9,10 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from meshcore._control.agreement import Wait, first_offer, run_round
-from meshcore._control.identity import Process
-from meshcore._control.proposals import Proposal
-from meshcore._torch.name_lookups import stop_name_lookups
+from meshcore._store.agreement import Wait, first_offer, run_round
+from meshcore._store.identity import Process
+from meshcore._store.proposals import Proposal
+from meshcore._store.torch_store import TorchStore
 
 TIMEOUT = timedelta(minutes=2)
 
@@ -27,7 +27,7 @@ def compare(size: int) -> None:
         for turn in range(3):
             gate.wait()
             wait = Wait("making a mesh", range(size), f"agree/{turn}")
-            run_round(store, wait, own, first_offer, TIMEOUT.total_seconds())
+            run_round(TorchStore(store), wait, own, first_offer, TIMEOUT.total_seconds())
             gate.wait()
             if store.add(f"count/{turn}", 1) == size:
                 store.set(f"open/{turn}", "1")
@@ -47,6 +47,5 @@ def compare(size: int) -> None:
 if __name__ == "__main__":
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    stop_name_lookups()
     compare(64)
     compare(1024)

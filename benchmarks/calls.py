@@ -1,6 +1,6 @@
 """What each way of making a 1 KiB call costs on 2 ranks of shm, in units of `comm().all_reduce`.
 
-The floor is the same call on a group in Python that does nothing.
+The floor is the cost of the same call on a Python group that does nothing.
 """
 
 import subprocess
@@ -69,7 +69,8 @@ def through_comm(comm: meshcore.Communicator) -> Calls:
 def main() -> None:
     from mpi4py import MPI
 
-    warnings.simplefilter("ignore", FutureWarning)  # The names that every release has.
+    # The names that all releases have are deprecated.
+    warnings.simplefilter("ignore", FutureWarning)
     mesh = meshcore.init_device_mesh("cpu", (2,), backend="shm")
     idle: Any = Idle
     dist.Backend.register_backend("idle", lambda _, rank, size, t: idle(rank, size), devices="cpu")
@@ -83,10 +84,12 @@ def main() -> None:
         "Open MPI, on a tensor's array": lambda: bare(t.numpy()),
         **through_torch(mesh.get_group()),
     }
-    # A turn that does not communicate leaves the ranks apart, which the next must not pay for.
+    # The barrier realigns the ranks after a turn that does not communicate.
     found = medians(calls | floors, 61, 500, MPI.COMM_WORLD.Barrier)
     unit = found["comm().all_reduce"]
-    for name in calls if mesh.get_rank() == 0 else ():
+    if mesh.get_rank() != 0:
+        return
+    for name in calls:
         floor = found.get(f"floor of {name}")
         beside = f", floor {floor / unit:.1f}" if floor else ""
         print(f"{name:32}{1e6 * found[name]:6.1f} us {found[name] / unit:6.2f} units{beside}")

@@ -1,4 +1,4 @@
-"""DTensor operations on a meshcore mesh, beside the same on torch's.
+"""DTensor operations on a meshcore mesh, compared with the same on torch's mesh.
 
 The backend is torch's fake one, so that only the work that a mesh can change is timed.
 """

@@ -1,4 +1,4 @@
-"""Building, flattening and slicing a large mesh with no traffic, beside torch's fake backend."""
+"""Building, flattening and slicing a large simulated mesh, compared with torch's fake backend."""
 
 import statistics
 import time
@@ -31,7 +31,7 @@ def compare(size: int) -> None:
         with ours.world:
             ours.world.install()
             began = time.perf_counter()
-            hash(ours.to_torch())  # As DTensor does first. It lists all ranks.
+            hash(ours.to_torch())  # DTensor's first use. This lists all ranks.
             times["read"].append(time.perf_counter() - began)
 
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)

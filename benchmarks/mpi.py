@@ -1,4 +1,4 @@
-"""float32 collectives through `comm()` on the MPI plugin, beside bare mpi4py, on 2 ranks."""
+"""float32 collectives through `comm()` on the MPI plugin, against plain mpi4py, on 2 ranks."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import torch
 from timing import medians
 
 import meshcore
-from meshcore._util.wording import name_bytes
+from meshcore._util.formatting import format_bytes
 from meshcore_mpi import MpiBackend
 
 SIZES = [2**power for power in (10, 20, 22, 24, 26)]
@@ -43,7 +43,7 @@ def contests(comm: meshcore.Communicator, nbytes: int) -> Iterator[Contest]:
 def main() -> None:
     comm = meshcore.init_device_mesh("cpu", (2,), backend="mpi").comm()
     for nbytes in SIZES:
-        label = name_bytes(nbytes)
+        label = format_bytes(nbytes)
         for name, ours, bare in contests(comm, nbytes):
             calls = max(2**25 // max(nbytes, 2**16), 1)
             found = medians({"ours": ours, "bare": bare}, 201 if nbytes <= 2**22 else 41, calls)

@@ -1,4 +1,4 @@
-"""`comm()` beside bare `torch.distributed`, on the same NCCL group. Ranks may share a GPU."""
+"""`comm()` against plain `torch.distributed`, on the same NCCL group. Ranks may share a GPU."""
 
 import argparse
 import sys
@@ -10,8 +10,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 import meshcore
+from meshcore._util.formatting import format_bytes
 from meshcore._util.processes import ForkedRanks
-from meshcore._util.wording import name_bytes
 from meshcore.cli.bench.cases import Case
 from meshcore.cli.bench.timing import measure
 from meshcore.testing._runner import rank_environments
@@ -40,7 +40,7 @@ def compare(backend: str, rounds: int) -> None:
             theirs, ours, again = measure(case, calls, comm, rounds)
             assert not ours.wrong
             print(
-                f"{operation:15}{name_bytes(nbytes):>7}: torch {theirs.microseconds:8.1f} us, "
+                f"{operation:15}{format_bytes(nbytes):>7}: torch {theirs.microseconds:8.1f} us, "
                 f"comm() {ours.microseconds / theirs.microseconds:.3f}x, "
                 f"torch against itself {again.microseconds / theirs.microseconds:.3f}x",
                 flush=True,

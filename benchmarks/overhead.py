@@ -1,6 +1,6 @@
 """What `import meshcore` costs, and what `comm()` adds to a call on the raw `ProcessGroup`.
 
-The backend is torch's fake one: a real call's own jitter is far larger than the difference.
+The backend is torch's fake one, because a real call's jitter is far larger than the difference.
 """
 
 import subprocess
@@ -22,7 +22,8 @@ def main() -> None:
     start = medians({"bare": python("pass"), "import": python("import meshcore")}, 15)
     print(f"import meshcore: {1e3 * (start['import'] - start['bare']):.1f} ms")
 
-    warnings.simplefilter("ignore", FutureWarning)  # The names that every release has.
+    # The names that all releases have are deprecated.
+    warnings.simplefilter("ignore", FutureWarning)
     meshcore.World.simulated(2).install()
     mesh = meshcore.init_device_mesh("cpu", (2,))
     comm, t, out = mesh.comm(), torch.ones(256), torch.ones(512)

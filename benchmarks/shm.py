@@ -1,7 +1,8 @@
-"""The shm plugin beside torch's Gloo, Open MPI through mpi4py, and one in-place add.
+"""The shm plugin compared with torch's Gloo, Open MPI through mpi4py, and one in-place add.
 
-With no arguments: all_reduce on 2 ranks, and a plot if --plot names one. With --ranks: the least
-margin over Gloo, for each native operation, through comm() and through torch.distributed.
+By default it times all_reduce on 2 ranks, and draws a plot if --plot names a file. With --ranks it
+prints the smallest speed-up over Gloo for each native operation, through comm() and through
+torch.distributed.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 import meshcore
-from meshcore._util.wording import name_bytes
+from meshcore._util.formatting import format_bytes
 from meshcore.cli.bench import SIZES
 from meshcore.cli.bench.cases import Case
 from meshcore.cli.bench.timing import measure
@@ -75,7 +76,7 @@ def against_peers(shm: meshcore.DeviceMesh, plot: Path | None) -> None:
             for r in (*rows, add)
         ]
         if comm.rank == 0:
-            print(f"{name_bytes(nbytes):>8}, in us: {'; '.join(cells)}", flush=True)
+            print(f"{format_bytes(nbytes):>8}, in us: {'; '.join(cells)}", flush=True)
     if plot and comm.rank == 0:
         from meshcore.cli.bench.plot import draw
 
@@ -91,7 +92,7 @@ def against_gloo(shm: meshcore.DeviceMesh) -> None:
             *ours, gloo = rows = measure(case, contenders(case, shm), comm, 5)
             assert not any(row.wrong for row in rows)
             for found, row in zip(margins, ours, strict=True):
-                found.append((gloo.microseconds / row.microseconds, name_bytes(nbytes)))
+                found.append((gloo.microseconds / row.microseconds, format_bytes(nbytes)))
         if comm.rank == 0:
             least = ["{:.2f}x at {}".format(*min(found)) for found in margins]
             print(
@@ -110,10 +111,14 @@ def main() -> None:
         if options.ranks:
             launcher = [*torchrun, f"--nproc-per-node={options.ranks}"]
         sys.exit(subprocess.call(["env", "OMP_NUM_THREADS=1", *launcher, *sys.argv]))
-    warnings.simplefilter("ignore", FutureWarning)  # The names that every release has.
+    # The names that all releases have are deprecated.
+    warnings.simplefilter("ignore", FutureWarning)
     shm = meshcore.init_device_mesh("cpu", (-1,), backend="shm")
     assert dist.get_backend() == "gloo"
-    against_gloo(shm) if options.ranks else against_peers(shm, options.plot)
+    if options.ranks:
+        against_gloo(shm)
+    else:
+        against_peers(shm, options.plot)
 
 
 if __name__ == "__main__":

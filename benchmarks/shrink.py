@@ -1,4 +1,4 @@
-"""From a kill to the next finished step: `shrink`, beside torchrun's restart from a checkpoint.
+"""From a kill to the next finished step: `shrink`, and torchrun's restart from a checkpoint.
 
 Both train the model of examples/shrink_ddp.py with DDP, on 4 ranks under torchrun. The restarted
 job is plain torch, and its checkpoint is of the step before, so that it repeats no work.
@@ -25,7 +25,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 RANKS, FATAL_STEP = 4, 5
 
 
-def arm(model: torch.nn.Module, step: Callable[[], int], folder: Path) -> None:
+def plan_kill(model: torch.nn.Module, step: Callable[[], int], folder: Path) -> None:
     def die(gradient: torch.Tensor) -> None:
         if step() == FATAL_STEP:
             (folder / "killed").write_text(str(time.monotonic()))
@@ -42,7 +42,7 @@ def note_step(folder: Path) -> None:
 def shrinking(folder: Path) -> None:
     example = runpy.run_path(str(EXAMPLES / "shrink_ddp.py"))
     trainer = example["Trainer"](example["meshcore"].init(device="cpu"))
-    arm(trainer.model, lambda: trainer.step, folder)
+    plan_kill(trainer.model, lambda: trainer.step, folder)
     trainer.train(FATAL_STEP + 1)
     note_step(folder)
 
@@ -59,13 +59,14 @@ def restarting(folder: Path) -> None:
         step, weights, state = torch.load(checkpoint)
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
-    arm(model, lambda: step, folder)
+    plan_kill(model, lambda: step, folder)
     ddp, place = DistributedDataParallel(model), SimpleNamespace(rank=rank, size=size, device="cpu")
     while step <= FATAL_STEP:
         optimizer.zero_grad()
         example["loss_of"](ddp, step, place).backward()
         optimizer.step()
-        if (step := step + 1) == FATAL_STEP:
+        step += 1
+        if step == FATAL_STEP:
             if rank == 0:
                 torch.save((step, model.state_dict(), optimizer.state_dict()), checkpoint)
             dist.barrier()

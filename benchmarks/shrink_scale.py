@@ -1,82 +1,83 @@
-"""The stores' work for a shrink that rank 0's death has caused, until the new world is confirmed.
+"""The messages of a shrink after rank 0's death, until the new world is confirmed.
 
-Ranks are threads, each with the real code, its own listener and its own connections to real
-TCPStores. What follows the confirmation is as in any start-up, which startup_scale.py measures.
+Ranks are threads, each with the real code and its own listener. What follows the confirmation is
+as in any start-up, which startup_scale.py measures.
 """
 
 import argparse
 import resource
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import replace
 from unittest import mock
 
-from meshcore._control.identity import Process, RankSet
-from meshcore._shrink import forming, membership
+from meshcore._shrink import forming, membership, peers
+from meshcore._shrink.endpoint import Endpoint
 from meshcore._shrink.listener import Listener
+from meshcore._shrink.local_socket import LocalSocket
+from meshcore._shrink.messages import Vote
 from meshcore._shrink.participant import Participant
-from meshcore._shrink.roster import Roster
-from meshcore._shrink.tally import Vote
+from meshcore._shrink.roster import Contact, Roster
 from meshcore._shrink.voting import elect
-from meshcore._torch.store_socket import StoreSocket
+from meshcore._store.identity import Process, RankSet, host_id
+from meshcore._util.sockets import LOOPBACK
+from meshcore._util.timeouts import TIMEOUTS
 
 SECONDS = 300
 
 
-@dataclass
-class Traffic:
-    requests: int = 0
-    nbytes: int = 0
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def add(self, requests: int, data: bytes) -> None:
-        with self.lock:
-            self.requests += requests
-            self.nbytes += len(data)
-
-
 def shrink(participant: Participant) -> int:
-    participant.shrinking = True
-    outcome = elect(participant, Vote(participant.membership.rank, RankSet(), 1, SECONDS))
-    forming.confirm(participant.membership, outcome)
+    participant.shared.is_shrinking = True
+    outcome = elect(participant, Vote(participant.membership.rank, RankSet(), None, SECONDS))
+    forming.confirm(participant.membership)
     return outcome.successor.size
 
 
-def measure(size: int) -> Traffic:
-    listeners = [Listener(None, Process.current(rank), one_host=True) for rank in range(size)]
-    contacts = [listener.contact for listener in listeners]
-    roster, traffic = Roster.of(contacts), Traffic()
-    dead, *ranks = (
-        Participant(listener, roster, contacts if roster.is_candidate(rank) else [], SECONDS)
-        for rank, listener in enumerate(listeners)
-    )
-    dead.close()
-    send, read = StoreSocket._send, StoreSocket._read
+def measure(size: int) -> tuple[list[int], float]:
+    """Return the bytes of each question with its answer, and the seconds that all took."""
+    listeners = [Listener(LOOPBACK, 0) for _ in range(size)]
+    local_sockets = [LocalSocket(host_id()) for _ in range(size)]
+    contacts = [
+        Contact(Process.current(rank), LOOPBACK, listeners[rank].port, local_sockets[rank].name)
+        for rank in range(size)
+    ]
+    roster, participants = Roster.of(contacts), []
+    listeners[0].close()
+    local_sockets[0].close()
+    for rank in range(1, size):
+        known = contacts if roster.is_candidate(rank) else []
+        endpoint = Endpoint(contacts[rank], roster, known, local_sockets[rank], LOOPBACK, SECONDS)
+        participants.append(Participant(endpoint))
+        listeners[rank].serve(roster.id, participants[-1].answer)
+    exchange, sizes = peers._exchange, []
 
-    def counted_send(store: StoreSocket, request: bytes) -> None:
-        traffic.add(1, request)
-        send(store, request)
+    def counted(address: tuple[str, int], request: bytes, seconds: float) -> bytes:
+        answer = exchange(address, request, seconds)
+        sizes.append(len(request) + len(answer))
+        return answer
 
-    def counted_read(store: StoreSocket, count: int) -> bytes:
-        traffic.add(0, data := read(store, count))
-        return data
-
-    counting = mock.patch.multiple(StoreSocket, _send=counted_send, _read=counted_read)
-    with counting, ThreadPoolExecutor(size) as pool:
-        assert set(pool.map(shrink, ranks)) == {size - 1}
-        list(pool.map(Participant.close, ranks))
-    return traffic
+    with mock.patch.object(peers, "_exchange", counted), ThreadPoolExecutor(size) as pool:
+        began = time.monotonic()
+        assert set(pool.map(shrink, participants)) == {size - 1}
+        seconds = time.monotonic() - began
+        list(pool.map(Participant.close, participants))
+    for listener, local_socket in zip(listeners, local_sockets, strict=True):
+        listener.close()
+        local_socket.close()
+    return sizes, seconds
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[32, 256, 2048])
-    sizes = parser.parse_args().ranks
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    membership._PATIENCE = 60  # All of these ranks share one interpreter's lock.
-    for size in sizes:
-        traffic = measure(size)
-        print(
-            f"{size:6,} ranks: {traffic.requests / size:.1f} requests and "
-            f"{traffic.nbytes / size / 1024:.1f} KiB for each"
-        )
+    options = parser.parse_args()
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    # All of these ranks share one GIL.
+    with mock.patch.object(membership, "TIMEOUTS", replace(TIMEOUTS, shrink_answer=60)):
+        for size in options.ranks:
+            sizes, seconds = measure(size)
+            print(
+                f"{size:6,} ranks: {len(sizes) / size:.1f} questions and "
+                f"{sum(sizes) / size / 1024:.1f} KiB for each, in {seconds:.1f} s"
+            )

@@ -28,12 +28,10 @@ import torch.distributed as dist
 
 import meshcore
 from meshcore._comm.builtin_backends import FakeBackend
-from meshcore._control import file_limit
-from meshcore._control.identity import host_id
-from meshcore._torch.name_lookups import stop_name_lookups
-from meshcore._torch.store_socket import StoreSocket
+from meshcore._store import file_limit
+from meshcore._store.identity import host_id
+from meshcore._store.socket_store import SocketStore
 from meshcore._util.processes import ForkedRanks
-from meshcore._watchdog.channel import PREFIX as WATCHDOG
 from meshcore.backend import Backend
 
 FOLLOWER, RANKS_ON_A_HOST = 37, 8
@@ -46,7 +44,7 @@ OWN_HOST = re.compile(rb"(?<=/host/)\w+$|" + host_id().encode())
 
 
 class Silent(FakeBackend):
-    """Under another name, since the watchdog leaves a fake world alone."""
+    """Under another name, since the ranks of a fake world do not meet."""
 
     name = "silent"
     device_types = named_only_device_types = ("cpu",)
@@ -62,7 +60,6 @@ def be_rank(folder: Path) -> None:
     file_limit._shortage = lambda *_: None  # The copies need no descriptors.
     meshcore.register_plugin(Plugin())
     meshcore.list_backends()
-    stop_name_lookups()
     began = time.process_time()
     meshcore.init_device_mesh("cpu", (-1,), backend="silent")
     (folder / os.environ["RANK"]).write_text(str(time.process_time() - began))
@@ -107,11 +104,10 @@ class Relay:
     def __init__(self, server: Any, size: int, stack: contextlib.ExitStack) -> None:
         self.server, self.size, self.stack = server, size, stack
         self.requests = 0
-        self.watchdog_waits = threading.Event()
         self._others = [rank for rank in range(1, size) if rank != FOLLOWER]
         self._copier = stack.enter_context(ThreadPoolExecutor(1))
         self._copies = self._dial()
-        StoreSocket(self._copies).check(["greeted"])
+        SocketStore.over(self._copies).contains("greeted")
         self._spawn(pump, self._copies, len)
         self._waits: dict[socket.socket, Request] = {}
 
@@ -163,8 +159,6 @@ class Relay:
                 self._copy(wait)
             if request.head[0] == WAIT:
                 self._waits[client] = request
-                if WATCHDOG.encode() in request.strings[0]:
-                    self.watchdog_waits.set()
             elif request.head[0] not in (VALIDATE, PING):
                 self._copy(request)
 
@@ -203,7 +197,8 @@ def measure(size: int) -> Cost:
         ranks = ForkedRanks(partial(be_rank, folder), [launch | p for p in places], folder, [])
         stack.callback(ranks.end)
         began, before = time.monotonic(), servers_seconds()
-        while not (relay.watchdog_waits.wait(0.01) and (folder / "0").exists()):
+        while not ((folder / "0").exists() and (folder / str(FOLLOWER)).exists()):
+            time.sleep(0.01)
             assert ranks.exit_codes() == [None, None], [log.read_text() for log in ranks.logs]
         relay.finish()
         wall, served = time.monotonic() - began, servers_seconds() - before
@@ -215,7 +210,6 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 16384, 131072])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    stop_name_lookups()
     measure(64)  # Starts the fork server.
     runs = [[astuple(measure(n)) for n in arguments.ranks] for _ in range(arguments.rounds)]
     totals = []

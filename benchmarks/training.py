@@ -1,7 +1,8 @@
-"""Training steps on shm, on Gloo, and with no communication, which is the limit.
+"""Training steps on shm, on Gloo, and with no communication, which is the upper limit.
 
-The jobs are the demo, and DDP on distilgpt2, which is downloaded. A fourth backend only waits for
-the other ranks in each call, which shows how much of the cost is their uneven pace.
+The jobs are examples/train.py, and DDP on distilgpt2, which is downloaded. A fourth backend only
+synchronizes the ranks in each call, which shows how much of the cost is waiting for the slowest
+rank.
 """
 
 import argparse
@@ -24,7 +25,7 @@ import train
 BACKENDS = ("gloo", "shm", "waiting", "nothing")
 
 
-class Silence(meshcore.Transport):
+class NoTraffic(meshcore.Transport):
     """Calls `wait`, and fills outputs from this rank's own input."""
 
     def __init__(self, wait: Callable[[float], None], close: Callable[[], None]) -> None:
@@ -50,11 +51,11 @@ class Silence(meshcore.Transport):
         self._close()
 
 
-class SilentBackend(meshcore.Backend):
+class NoTrafficBackend(meshcore.Backend):
     name, device_types = "nothing", ("cpu",)
 
-    def connect(self, spec: meshcore.GroupSpec) -> Silence:
-        return Silence(lambda timeout: None, lambda: None)
+    def connect(self, spec: meshcore.GroupSpec) -> NoTraffic:
+        return NoTraffic(lambda timeout: None, lambda: None)
 
 
 class WaitingBackend(meshcore.Backend):
@@ -63,14 +64,14 @@ class WaitingBackend(meshcore.Backend):
     def unsuitable_reason(self, spec: meshcore.GroupSpec) -> str | None:
         return meshcore.get_backend("shm").unsuitable_reason(spec)
 
-    def connect(self, spec: meshcore.GroupSpec) -> Silence:
+    def connect(self, spec: meshcore.GroupSpec) -> NoTraffic:
         shm: Any = meshcore.get_backend("shm").connect(spec)
-        return Silence(shm.barrier, shm.close)
+        return NoTraffic(shm.barrier, shm.close)
 
 
 @meshcore.hookimpl
 def meshcore_backends() -> list[meshcore.Backend]:
-    return [SilentBackend(), WaitingBackend()]
+    return [NoTrafficBackend(), WaitingBackend()]
 
 
 def demo_on(backend: str) -> Callable[[], None]:
@@ -117,12 +118,12 @@ def compare(job: str) -> None:
     world = meshcore.init(device="cpu")
     step_on, count, calls = JOBS[job]
     steps = {backend: step_on(backend) for backend in BACKENDS}
-    in_turns(steps, 2, 1, torch.distributed.barrier)  # DDP makes its buckets anew after a step.
+    in_turns(steps, 2, 1, torch.distributed.barrier)  # DDP rebuilds its buckets after a step.
     found = in_turns(steps, count, calls, torch.distributed.barrier)
     if world.rank == 0:
         print(f"{job} on {world.size} ranks")
         for backend, times in found.items():
-            # Within a round the machine's speed changes least.
+            # Compare within each round, where the machine's speed changes least.
             rounds = zip(found["gloo"], times, found["nothing"], strict=True)
             shares = [(gloo - own) / (gloo - nothing) for gloo, own, nothing in rounds]
             low, middle, high = statistics.quantiles(shares, n=4)

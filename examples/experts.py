@@ -1,4 +1,4 @@
-"""Dense layers and experts see one world in two ways, and share the groups that they can.
+"""Two meshes over one world, for dense layers and for experts. Equal groups are shared.
 
 torchrun --standalone --nproc-per-node 8 experts.py
 """
@@ -19,6 +19,7 @@ experts.all_to_all(tokens, arrived * experts.rank)
 
 loss = tokens.sum()
 dense["dp", "cp"].flatten("batch").comm().all_reduce(loss, op="avg")
+sparse.flatten().comm().barrier()  # On a GPU the calls were only queued. This raises if one failed.
 
 if dense.get_rank() == 0:
     print(f"{dense}\n{sparse}\ntokens {tokens.flatten().tolist()}, loss {loss.item()}")

@@ -56,6 +56,7 @@ for step in range(options.steps):
 
 on_rank_zero = StateDictOptions(full_state_dict=True, cpu_offload=True)
 weights = get_model_state_dict(model, options=on_rank_zero)
+dp.barrier()  # On a GPU the calls were only queued. This raises if one failed.
 if dp.rank == 0:
     model.save_pretrained(options.output, state_dict=weights)
     tokenizer.save_pretrained(options.output)

@@ -48,7 +48,7 @@ class Trainer:
             try:
                 return self.train_on_this_world(steps)
             except (meshcore.CommError, RuntimeError):  # torch's own calls raise the latter.
-                self.world = self.world.shrink(min_size=2)
+                self.world = self.world.shrink()
 
     def train_on_this_world(self, steps: int) -> None:
         mesh = meshcore.init_device_mesh(self.world.device.type, (-1,))
@@ -58,14 +58,15 @@ class Trainer:
             self.finish_step()
         gc.collect()  # An earlier DDP's hooks stay on the parameters until it is freed.
         ddp = DistributedDataParallel(self.model, process_group=mesh.get_group(), init_sync=False)
-        self.make_steps(ddp, comm, steps)
+        self.run_steps(ddp, comm, steps)
 
-    def make_steps(self, model: nn.Module, comm: meshcore.Communicator, steps: int) -> None:
+    def run_steps(self, model: nn.Module, comm: meshcore.Communicator, steps: int) -> None:
         while self.step < steps:
             self.optimizer.zero_grad()
             loss = loss_of(model, self.step, self.world)
             loss.backward()
-            comm.all_reduce(loss := loss.detach(), "avg")
+            loss = loss.detach()
+            comm.all_reduce(loss, "avg")
             self.losses[self.step] = loss.item()
             comm.barrier()
             self.finish_step()
@@ -98,6 +99,6 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0, help="chooses the rank and the moment")
     options = parser.parse_args()
-    trainer = Trainer(meshcore.init())
+    trainer = Trainer(meshcore.init(survive=True))
     plan_a_death(trainer, options.steps, options.seed)
     trainer.train(options.steps)

@@ -42,7 +42,7 @@ class Trainer(shrink_ddp.Trainer):
         return meshcore.init_device_mesh(self.world.device.type, (-1, SHARDS), mesh_dim_names=names)
 
     def build(self, mesh: meshcore.DeviceMesh) -> None:
-        self.mesh, self.model = mesh, shrink_ddp.make_model()
+        self.mesh, self.model = mesh, shrink_ddp.make_model().to(mesh.device)
         for part in (*(m for m in self.model.children() if isinstance(m, nn.Linear)), self.model):
             fully_shard(part, mesh=mesh)
         # A failed step may leave the model holding its gathered parameters in place of these.
@@ -52,15 +52,16 @@ class Trainer(shrink_ddp.Trainer):
     def train_on_this_world(self, steps: int) -> None:
         if self.mesh.world is not self.world:
             self.recover()
-        self.make_steps(self.model, self.mesh.flatten().comm(), steps)
+        self.run_steps(self.model, self.mesh.flatten().comm(), steps)
 
     def recover(self) -> None:
         """The first shrink has shown who is dead. A second drops what is left of their replicas."""
         comm = meshcore.init_device_mesh(self.world.device.type, (-1,)).comm()
         replicas, steps = zip(*comm.all_gather_object((self.replica, self.step)), strict=True)
         sizes = Counter(replicas)
-        if broken := [rank for rank, replica in enumerate(replicas) if sizes[replica] < SHARDS]:
-            self.world = self.world.shrink(exclude=broken, min_size=SHARDS)
+        broken = [rank for rank, replica in enumerate(replicas) if sizes[replica] < SHARDS]
+        if broken:
+            self.world = self.world.shrink(exclude=broken)
         mesh, shards, state = self.make_mesh(), self.shards, self.optimizer.state
         self.build(mesh)
         with torch.no_grad():
@@ -92,7 +93,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0, help="chooses the rank and the moment")
     options = parser.parse_args()
-    trainer = Trainer(meshcore.init())
+    trainer = Trainer(meshcore.init(survive=True))
     plan_a_death(trainer, options.steps, options.seed)
     with contextlib.suppress(meshcore.LeftOutError):  # The rest of the dead rank's replica.
         trainer.train(options.steps)

@@ -35,7 +35,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.attention_norm(x)
-        # With tensor parallelism each rank has some of the heads, so their number is left open.
+        # With tensor parallelism each rank has only some of the heads, hence the -1.
         query, key, value = (
             project(normed).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
@@ -82,7 +82,7 @@ def parallel_model(dp: meshcore.DeviceMesh, tp: meshcore.DeviceMesh) -> nn.Modul
 
 
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    # foreach=False, since the weights that TP splits and those it does not lie on different meshes.
+    # foreach=False, because the weights that TP splits are on a different mesh from the rest.
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
 
 

@@ -1,18 +1,14 @@
 """Device meshes for PyTorch, and the communicators under them.
 
 `__init__.pyi` lists the public names. Each is imported on first use, so that `import meshcore`
-loads neither torch nor a plugin.
+loads neither torch nor a plugin, and changes nothing in the process.
 """
-
-from meshcore._util.exit_code import wrap_sys_exit as _wrap_sys_exit
 
 __version__ = "0.1.0+src"
 
-_wrap_sys_exit()
-
 
 def __getattr__(name: str) -> object:
-    """Even the list is read only on first use."""
+    """The list of names is itself read only on first use."""
     import lazy_loader
 
     find, _, names = lazy_loader.attach_stub(__name__, __file__)

@@ -8,11 +8,14 @@ from ._launch.launcher import Launcher as Launcher
 from ._layout.layout import Layout as Layout
 from ._mesh.mesh import init_device_mesh as init_device_mesh
 from ._mesh.public import DeviceMesh as DeviceMesh
+from ._mesh.replicas import check_replicas as check_replicas
 from ._plugins.catalog import BackendInfo as BackendInfo
 from ._plugins.catalog import get_backend as get_backend
 from ._plugins.catalog import list_backends as list_backends
 from ._plugins.hooks import hookimpl as hookimpl
 from ._plugins.registry import register_plugin as register_plugin
+from ._watchdog.expected import expected_wait as expected_wait
+from ._watchdog.report import ReportEntry as ReportEntry
 from ._watchdog.watch import Watchdog as Watchdog
 from ._watchdog.watch import watch as watch
 from ._world.default import init as init

@@ -1,4 +1,4 @@
-"""Everything that meshcore raises."""
+"""The exceptions that meshcore raises."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ class MeshcoreError(Exception):
     """The base of all meshcore errors."""
 
 
-class _BlamingError(MeshcoreError):
+class _RanksAtFaultError(MeshcoreError):
     ranks: tuple[int, ...]
 
     def __init__(self, message: str, *, ranks: Iterable[int] = ()) -> None:
@@ -35,20 +35,20 @@ class ClosedError(MeshcoreError):
     """The world or communicator was closed by this process."""
 
 
-class DeviceError(_BlamingError):
+class DeviceError(_RanksAtFaultError):
     """A rank has no device of its own. `ranks` holds the global ranks at fault."""
 
 
-class MismatchError(_BlamingError):
+class MismatchError(_RanksAtFaultError):
     """Ranks disagree. `ranks` holds the global ranks that differ from the majority."""
 
 
-class CommError(_BlamingError):
-    """Communication broke. `ranks` holds the global ranks at fault, and is empty if unknown."""
+class CommError(_RanksAtFaultError):
+    """Communication failed. `ranks` holds the global ranks at fault, and is empty if unknown."""
 
 
 class LeftOutError(CommError):
-    """The other ranks have shrunk the world, and go on without this one."""
+    """The other ranks have shrunk the world, and continue without this rank."""
 
 
 class CommTimeoutError(CommError, TimeoutError):

@@ -21,8 +21,9 @@ pytest.register_assert_rewrite("support")
 
 def pytest_collection_modifyitems(items):
     """Long files go first, and those that compute take turns with those that wait."""
-    first = ["launchers", "shrink_faults", "failures", "mpi", "startup", "conformance", "recovery"]
-    first += ["process_life"]
+    first = ["launchers", "verdicts", "faults", "mpi", "failures", "conformance", "hosts"]
+    first += ["harmless", "run", "startup", "compiled", "recovery", "process", "evidence"]
+    first += ["on_fault", "expected"]
     order = {f"test_{name}": index for index, name in enumerate(first)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
 

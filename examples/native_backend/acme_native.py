@@ -1,4 +1,4 @@
-"""A meshcore plugin around a c10d backend. Gloo on loopback stands in for the vendor's own."""
+"""A meshcore plugin around a c10d backend. Gloo on loopback plays the vendor's backend."""
 
 import contextlib
 from datetime import timedelta
@@ -25,11 +25,11 @@ class AcmeBackend(meshcore.NativeBackend):
         return gloo(spec.store, spec.rank, spec.size, options)
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        """Claim what the library gets right. meshcore derives the rest."""
+        """Declare what the library gets right. meshcore derives the rest."""
         return dtype in (torch.uint8, torch.float32) and op in (None, "sum", "min", "max")
 
     def abort(self, native: Any) -> None:
-        """Fail what is in flight. In Gloo, a receive that times out does that."""
+        """Make the pending calls fail. In Gloo, a receive that times out does that."""
         for peer in set(range(native.size())) - {native.rank()}:
             with contextlib.suppress(RuntimeError):
                 native.recv([torch.empty(1)], peer, 999).wait(timedelta(milliseconds=1))

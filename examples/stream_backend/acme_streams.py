@@ -1,6 +1,6 @@
 """A whole backend for an accelerator, over a library like NCCL, with no C++ and no c10d.
 
-`torch_acme` stands for the vendor's torch extension, which registers the device type "acme".
+`torch_acme` represents the vendor's torch extension, which registers the device type "acme".
 """
 
 import ctypes
@@ -30,7 +30,7 @@ def address(t: Tensor) -> c_void_p:
 
 @dataclass(frozen=True, kw_only=True)
 class AcmeOptions(meshcore.Options):
-    #: False leaves reductions to meshcore, which makes them of sends and receives.
+    #: False leaves reductions to meshcore, which builds them from sends and receives.
     reduces: bool = True
 
 

@@ -1,5 +1,5 @@
-"""One group's calls, with one meaning on every backend.
+"""One group's collectives and messages, which behave the same on every backend.
 
-`calls` checks a call, `derived.lowering` rewrites it into a step that the backend has, and
-`group` counts it and hands it to a `connection`. `fast_path` skips the middle where it can.
+`calls` checks a call, `lowering` rewrites it into an operation that the backend has, and `state`
+counts it and hands it to a connection. `fast_path` skips the first two where it can.
 """

@@ -1,4 +1,4 @@
-"""Checks of a collective's arguments, made before any traffic."""
+"""Checks of a collective's arguments, made before anything is sent."""
 
 from collections.abc import Collection, Sequence
 from math import prod
@@ -9,17 +9,17 @@ from torch import Tensor
 
 from meshcore._layout.shapes import as_integer
 from meshcore._torch.compat import holds_values, wraps_another
-from meshcore._util.wording import listed
+from meshcore._util.formatting import format_list
 from meshcore.errors import MeshError
 
-_UNEVEN = (
+_UNEVEN_HINT = (
     " If out is sized for every rank's t, then their lengths differ, and they must not. Pad t to "
     "one length, or use all_gather_object, or torch.distributed.all_gather with a list."
 )
 
 
 def check_tensor(t: object, name: str, devices: Collection[torch.device] | None) -> None:
-    """`devices` is None where any will do."""
+    """`devices` are those that the tensor may be on, or None to allow any."""
     if type(t) is not Tensor:
         if not isinstance(t, Tensor):
             raise MeshError(f"{name} must be a tensor, got {type(t).__name__}.")
@@ -31,25 +31,27 @@ def check_tensor(t: object, name: str, devices: Collection[torch.device] | None)
             "sparse gradients give torch a group with backend='gloo'."
         )
     if devices is not None and t.device not in devices:
+        cure = "Move it there, or use get_cpu_group()." if t.is_cpu else "Move it there."
         raise MeshError(
             f"{name} is on {t.device}, but this communicator carries tensors on "
-            f"{listed(sorted(map(str, devices)))}. Move it there"
-            + (", or use get_cpu_group()." if t.is_cpu else ".")
+            f"{format_list(sorted(map(str, devices)))}. {cure}"
         )
-    if devices is not None and (count := t.numel()) and not _has_memory(t, count):
+    if devices is not None and t.numel() and not _has_memory(t):
         raise MeshError(
             f"{name} holds no values: it is fake, or its storage was freed. "
             "For a dry run, use World.simulated."
         )
 
 
-def _has_memory(t: Tensor, span: int) -> bool:
+def _has_memory(t: Tensor) -> bool:
     """FSDP frees a tensor by resizing its storage, which leaves its views' shapes as they were."""
     if type(t) is not Tensor and (not holds_values(t) or wraps_another(t)):
         return holds_values(t)
-    if not t.is_contiguous():
-        steps = t.stride()
-        span = 1 + sum(map(mul, t.shape, steps)) - sum(steps)
+    if t.is_contiguous():
+        span = t.numel()
+    else:
+        strides = t.stride()
+        span = 1 + sum(map(mul, t.shape, strides)) - sum(strides)
     fits = t.untyped_storage().nbytes() >= (t.storage_offset() + span) * t.itemsize
     return fits and bool(t.data_ptr())
 
@@ -73,18 +75,21 @@ def check_alike(out: Tensor, t: Tensor) -> None:
 
 
 def check_whole(whole: Tensor, whole_name: str, part: Tensor, part_name: str, size: int) -> None:
-    """`whole` must be `size` of `part`: stacked, concatenated along dimension 0, or flat."""
+    """Require that `whole` holds `size` parts: stacked, concatenated in dimension 0, or flat."""
     found, shape = whole.shape, part.shape
     if whole.numel() == size * part.numel() and (
         len(found) == 1 or len(shape) == 0 or found[1:] in (shape, shape[1:]) or not whole.numel()
     ):
         return
-    shapes = [(size, *shape), *([(size * shape[0], *shape[1:])] if shape else [])]
-    # One rank cannot see the others' lengths, but an `out` that fits their sum looks like this.
-    uneven = whole_name == "out" and shape and (len(found) == 1 or found[1:] == shape[1:])
+    shapes, hint = [(size, *shape)], ""
+    if shape:
+        shapes.append((size * shape[0], *shape[1:]))
+        # A rank cannot see its peers' lengths, but an `out` that fits their sum looks like this.
+        if whole_name == "out" and (len(found) == 1 or found[1:] == shape[1:]):
+            hint = _UNEVEN_HINT
     raise MeshError(
         f"With {size} ranks and {part_name} of shape {tuple(shape)}, {whole_name} must have the "
-        f"shape {' or '.join(map(str, shapes))}, got {tuple(found)}." + (_UNEVEN if uneven else "")
+        f"shape {' or '.join(map(str, shapes))}, got {tuple(found)}.{hint}"
     )
 
 

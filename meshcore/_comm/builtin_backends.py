@@ -1,4 +1,4 @@
-"""The core's own backends, registered like any plugin's."""
+"""The built-in backends, which are registered in the same way as a plugin's."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _NoPeers(Transport):
 
 
 class LocalBackend(Backend):
-    """One rank with no plugin: the last resort."""
+    """Serves a group of one rank when no plugin can."""
 
     name = "local"
     device_types = ("cpu",)
@@ -40,7 +40,7 @@ class LocalBackend(Backend):
 
 
 class FakeBackend(NativeBackend):
-    """No peers and no traffic, for simulated worlds. Results have the right shapes only."""
+    """For simulated worlds. Nothing is sent, so only the shapes of results are right."""
 
     name = "fake"
     device_types: tuple[str, ...] = ("cpu", "cuda", "xpu", "meta")
@@ -67,7 +67,7 @@ class FakeBackend(NativeBackend):
 
 
 class UnusedBackend(Backend):
-    """For a fake dimension of a real world, where a call that moved no data would be wrong."""
+    """For a "fake" dimension of a real world. A call there raises, since it cannot be right."""
 
     name = "fake"
     shares_devices = True

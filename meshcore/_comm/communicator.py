@@ -1,6 +1,6 @@
-"""`Communicator`: the collectives, with one meaning on every backend."""
+"""`Communicator`: the collectives, which behave the same on every backend."""
 
-import sys
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling as is_traced
 
-from meshcore._comm import gradients, objects
+from meshcore._comm import gradients
 from meshcore._comm.calls import Calls, ReduceOp
 from meshcore._comm.compiled.handles import new_handle
+from meshcore._comm.state import GroupState
 from meshcore._comm.work import Work
 from meshcore._torch.mesh_adapter import outside_graph
 from meshcore.errors import MeshError
 
 if TYPE_CHECKING:
     from meshcore._comm.compiled.traced import TracedCalls
-    from meshcore._comm.group import Group
 
 
 class Communicator:
@@ -26,18 +26,18 @@ class Communicator:
     Every member must make the same collective calls in the same order. `src` and `dst` are ranks
     in the group. Tensors may be strided or empty, and only outputs are changed. With
     `async_op=True` a call returns a `Work`. `torch.compile` traces the calls on tensors. Gradients
-    do not flow through them, and the first on a tensor that has a `grad_fn` warns of that.
+    do not flow through them, so the first call on a tensor that has a `grad_fn` gives a warning.
     """
 
     __module__ = "meshcore"
 
-    def __init__(self, group: "Group") -> None:
-        self._group = group
-        self._calls = group.calls
-        self._rank = group.connection.spec.rank
-        self._ranks = group.ranks
-        self._fast = group.fast_path
-        self._handle = new_handle(group)
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._group = calls.group
+        self._rank = calls.rank
+        self._ranks = calls.group.ranks
+        self._fast = calls.fast_path
+        self._handle = new_handle(calls)
 
     @property
     def rank(self) -> int:
@@ -71,18 +71,18 @@ class Communicator:
         raise MeshError("A communicator holds live connections. Pickle the mesh's layout instead.")
 
     def barrier(self, *, async_op: bool = False) -> Work | None:
-        """Wait until every member has called it."""
-        calls = self._calls_for(None) if is_traced() else self._calls
+        """Wait until every member has called `barrier`."""
+        calls = self._calls_for("barrier", None) if is_traced() else self._calls
         return calls.barrier(async_op=async_op)
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         """Reduce `t` in place. Every member gets the same bits."""
-        try:  # Quicker than getattr, in a call that takes 2 microseconds.
+        try:  # This is faster than getattr, which matters in a call that takes 2 microseconds.
             special = is_traced() or t.requires_grad
         except AttributeError:
             special = True
         if special:
-            return self._calls_for(t).all_reduce(t, op, async_op=async_op)
+            return self._calls_for("all_reduce", t).all_reduce(t, op, async_op=async_op)
         fast = self._fast
         if (
             not async_op
@@ -98,19 +98,19 @@ class Communicator:
     ) -> Work | None:
         """Reduce into `t` on `dst`. The other members' `t` is unchanged."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("reduce", t)
         return calls.reduce(t, dst, op, async_op=async_op)
 
     def broadcast(self, t: Tensor, src: int, *, async_op: bool = False) -> Work | None:
         """Copy `t` from `src` into every other member's `t`."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("broadcast", t)
         return calls.broadcast(t, src, async_op=async_op)
 
     def all_gather(self, out: Tensor, t: Tensor, *, async_op: bool = False) -> Work | None:
         """Put every member's `t` into `out`: stacked, or concatenated along dimension 0."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("all_gather", t)
         return calls.all_gather(out, t, async_op=async_op)
 
     def reduce_scatter(
@@ -118,7 +118,7 @@ class Communicator:
     ) -> Work | None:
         """Reduce `t`, and put this member's part in `out`. Shapes mirror `all_gather`."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("reduce_scatter", t)
         return calls.reduce_scatter(out, t, op, async_op=async_op)
 
     def all_to_all(
@@ -130,20 +130,20 @@ class Communicator:
         *,
         async_op: bool = False,
     ) -> Work | None:
-        """Send member i the i-th run of rows of `t`, and put what it sends in that run of `out`.
+        """Send the i-th chunk of `t` to member i, and receive the i-th chunk of `out` from it.
 
-        The splits count rows; without them the runs are equal.
+        Chunks lie along dimension 0. The splits give their rows, and without splits they are equal.
         """
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("all_to_all", t)
         return calls.all_to_all(out, t, out_splits, in_splits, async_op=async_op)
 
     def gather(
         self, out: Tensor | None, t: Tensor, dst: int, *, async_op: bool = False
     ) -> Work | None:
-        """As `all_gather`, on `dst` alone. Elsewhere `out` is ignored, and may be None."""
+        """Like `all_gather`, but only to `dst`. Elsewhere `out` is ignored, and may be None."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("gather", t)
         return calls.gather(out, t, dst, async_op=async_op)
 
     def scatter(
@@ -151,57 +151,61 @@ class Communicator:
     ) -> Work | None:
         """Put this member's part of `src`'s `t` in `out`. Elsewhere `t` may be None."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("scatter", t)
         return calls.scatter(out, t, src, async_op=async_op)
 
     def send(self, t: Tensor, dst: int, *, async_op: bool = False) -> Work | None:
-        """Send to `dst`. It may wait until `dst` receives. Messages match in order."""
+        """Send to `dst`. The call may block until `dst` receives. Messages match in order."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("send", t)
         return calls.send(t, dst, async_op=async_op)
 
     def recv(self, t: Tensor, src: int, *, async_op: bool = False) -> Work | None:
         """Fill `t` with the oldest message from `src`, which must have its size."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("recv", t)
         return calls.recv(t, src, async_op=async_op)
 
     def sendrecv(
         self, out: Tensor, t: Tensor, dst: int, src: int, *, async_op: bool = False
     ) -> Work | None:
-        """Send `t` to `dst` while receiving `out` from `src`. It is safe in a ring."""
+        """Send `t` to `dst` while receiving `out` from `src`. This cannot deadlock a ring."""
         plain = not (is_traced() or getattr(t, "requires_grad", False))
-        calls = self._calls if plain else self._calls_for(t)
+        calls = self._calls if plain else self._calls_for("sendrecv", t)
         return calls.sendrecv(out, t, dst, src, async_op=async_op)
 
     @outside_graph
     def all_gather_object(self, obj: object) -> list[Any]:
-        """A copy of every member's `obj`, in group order. It unpickles what the members send.
+        """Return a copy of every member's `obj`, in group order. This unpickles what they send.
 
-        If one cannot be pickled, all members raise `MeshError`, and the group stays usable.
+        If an object cannot be pickled, all members raise `MeshError`, and the group stays usable.
         """
-        return objects.all_gather(self._group, obj)
+        from meshcore._comm import objects
+
+        return objects.all_gather(self._calls, obj)
 
     @outside_graph
     def broadcast_object(self, obj: object, src: int) -> Any:
-        """`src`'s `obj`: there the object itself, and elsewhere a copy, with `obj` ignored.
+        """Return the `obj` of `src`. Other members get a copy, and their own `obj` is ignored.
 
-        It unpickles what `src` sends, and fails as `all_gather_object` does.
+        This unpickles what `src` sends, and fails as `all_gather_object` does.
         """
-        return objects.broadcast(self._group, obj, src)
+        from meshcore._comm import objects
 
-    def _calls_for(self, t: Any) -> "Calls | TracedCalls":
-        """For a call that is traced, or whose tensor requires grad."""
+        return objects.broadcast(self._calls, obj, src)
+
+    def _calls_for(self, operation: str, t: Any) -> "Calls | TracedCalls":
+        """Choose the implementation for a call that is traced, or whose tensor requires grad."""
         if is_traced():
             from meshcore._comm.compiled.traced import TracedCalls  # It imports the compiler.
 
             return TracedCalls(self._handle, self)
-        # A leaf, such as a parameter that is broadcast, has no history to lose.
-        if is_grad_enabled() and getattr(t, "grad_fn", None) is not None:
-            operation, user = sys._getframe(1).f_code.co_name, sys._getframe(2)
-            gradients.warn_once(operation, user.f_code.co_filename, user.f_lineno)
+        # A leaf, such as a parameter that is broadcast, has no autograd history to lose.
+        in_graph = is_grad_enabled() and getattr(t, "grad_fn", None) is not None
+        if in_graph and (message := gradients.take_warning(operation)):
+            warnings.warn(message, stacklevel=3)
         return self._calls
 
 
-def group_of(communicator: Communicator) -> "Group":
+def group_of(communicator: Communicator) -> GroupState:
     return communicator._group

@@ -1,30 +1,27 @@
-"""Calls on plain tensors, when nothing needs copying or deriving.
+"""The fast path: calls on plain tensors, where nothing needs copying or deriving.
 
-It takes only what the general path would take, and leaves anything doubtful to that path, which
-also words the errors. Each question put to a tensor costs as much as a function call.
-
-The commonest calls, if they block, go to the backend directly. Any call can be staged here.
+It accepts only what the general path accepts, and leaves doubtful cases and all errors to that
+path. The most common blocking calls go straight to the backend, and other calls are staged here.
+The code is dense on purpose: each query of a tensor costs as much as a function call.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
-from time import time_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, is_inference_mode_enabled
 
 from meshcore._comm.connections.base import Direct
-from meshcore._comm.derived.reductions import OPS, meaningful_ops
+from meshcore._comm.reductions import OPS, meaningful_ops
 from meshcore._comm.staging import Staging
+from meshcore._comm.state import GroupState
+from meshcore._torch.intercept import recording
 from meshcore._torch.profiling import is_profiling
 from meshcore._util.signals import reraise_from_signal_handler
 
-if TYPE_CHECKING:
-    from meshcore._comm.group import Group
 
-
-def _is_plain(group: "Group", operation: str, dtype: torch.dtype, op: str | None) -> bool:
+def _is_plain(group: GroupState, operation: str, dtype: torch.dtype, op: str | None) -> bool:
     connection = group.connection
     return (
         not (group.checked or dtype.is_complex)
@@ -34,19 +31,19 @@ def _is_plain(group: "Group", operation: str, dtype: torch.dtype, op: str | None
     )
 
 
-class _Directs(dict[torch.dtype, Direct | None]):
-    """The direct calls of one operation and reduction, by dtype."""
+class _DirectCalls(dict[torch.dtype, Direct | None]):
+    """A cache, by dtype, of the direct calls for one operation and reduction."""
 
     __slots__ = ("_group", "_op", "operation")
 
-    def __init__(self, group: "Group", operation: str, op: str | None = None) -> None:
+    def __init__(self, group: GroupState, operation: str, op: str | None = None) -> None:
         self._group, self.operation, self._op = group, operation, op
 
     def __missing__(self, dtype: torch.dtype) -> Direct | None:
         group, operation, op = self._group, self.operation, self._op
         connection = group.connection
         plain = (
-            not group.refusal
+            not group.error
             and operation in connection.direct_operations
             and _is_plain(group, operation, dtype, op)
         )
@@ -55,20 +52,20 @@ class _Directs(dict[torch.dtype, Direct | None]):
 
 
 class FastPath:
-    def __init__(self, group: "Group") -> None:
-        #: `run(t, reductions[op], 0, 0)` is all_reduce, which is too common for a further frame.
+    def __init__(self, group: GroupState) -> None:
+        #: `run(t, reductions[op], 0, 0)` is all_reduce. A method for it would cost one more frame.
         self.run = _runner(group)
-        self.reductions = {op: _Directs(group, "all_reduce", op) for op in OPS}
-        self._reduce_scatters = {op: _Directs(group, "reduce_scatter", op) for op in OPS}
-        self._broadcast = _Directs(group, "broadcast")
-        self._all_gather = _Directs(group, "all_gather")
+        self.reductions = {op: _DirectCalls(group, "all_reduce", op) for op in OPS}
+        self._reduce_scatters = {op: _DirectCalls(group, "reduce_scatter", op) for op in OPS}
+        self._broadcast = _DirectCalls(group, "broadcast")
+        self._all_gather = _DirectCalls(group, "all_gather")
         self._is_plain = cache(partial(_is_plain, group))
         self._by_address = group.connection.uses_addresses
         self._mixes_devices = len(group.connection.devices or ()) > 1
         self._size = len(group.ranks)
 
     def clear(self) -> None:
-        """The direct calls keep the backend alive."""
+        """Drop the direct calls, which keep the backend alive."""
         reducing = *self.reductions.values(), *self._reduce_scatters.values()
         for directs in (*reducing, self._broadcast, self._all_gather):
             directs.clear()
@@ -81,7 +78,8 @@ class FastPath:
             return 0
         source = t.data_ptr()
         if -size < source - out.data_ptr() < size * self._size:  # FSDP gathers in place.
-            source = (t := t.detach().clone()).data_ptr()
+            t = t.detach().clone()
+            source = t.data_ptr()
         if self._by_address:
             return self.run(out, self._all_gather, source, size)
         if out.ndim != 1 or t.ndim != 1:
@@ -102,7 +100,7 @@ class FastPath:
         )
 
     def stage(self, operation: str, op: object, t: Any, *more: object) -> Staging | None:
-        """The step `(operation, t, *more)`. `op` is None unless it reduces."""
+        """Stage the step `(operation, t, *more)`. `op` is None unless the operation reduces."""
         known = type(op) is str and op in OPS if "reduce" in operation else True
         if not (known and self.run(t, None, 0, 0) and self._is_plain(operation, t.dtype, op)):
             return None
@@ -113,7 +111,7 @@ class FastPath:
     def stage_pair(
         self, operation: str, op: object, out: Any, t: Any, *more: object
     ) -> Staging | None:
-        """The step `(operation, out, t, *more)`, where one tensor is the whole of the other."""
+        """Stage `(operation, out, t, *more)`, where one tensor has a part for each member."""
         whole, part = (out, t) if operation.endswith("gather") else (t, out)
         if self._is_whole(whole, part, self.run(part, None, 0, 0)):
             return self.stage_exchange(operation, op, out, t, *more)
@@ -122,7 +120,7 @@ class FastPath:
     def stage_exchange(
         self, operation: str, op: object, out: Any, t: Any, *more: object
     ) -> Staging | None:
-        """The same for two tensors of any sizes."""
+        """Like `stage_pair`, for two tensors of any sizes."""
         if (
             (size := self.run(t, None, 0, 0))
             and (staging := self.stage(operation, op, out)) is not None
@@ -135,7 +133,7 @@ class FastPath:
         return None
 
     def _is_whole(self, whole: Any, part: Any, size: int) -> bool:
-        """Whether `whole` has a `part` of `size` bytes for each member. One of them is plain."""
+        """Whether `whole` has a `part` of `size` bytes for each member. One has passed `run`."""
         try:
             return (
                 size > 0
@@ -151,16 +149,17 @@ class FastPath:
             return False
 
 
-def _runner(group: "Group") -> Callable[[Any, _Directs | None, Any, int], int]:
+def _runner(group: GroupState) -> Callable[[Any, _DirectCalls | None, Any, int], int]:
     connection = group.connection
     devices, by_address = connection.devices or (), connection.uses_addresses
     on_cpu = connection.devices is None or torch.device("cpu") in devices
-    log, backlog = group.history.append, connection.backlog
+    backlog = connection.backlog
 
-    def run(t: Any, directs: _Directs | None, second: Any, part_size: int) -> int:
-        """The size of `t` if the call was made, and else 0. With no `directs` it only checks `t`.
+    def run(t: Any, directs: _DirectCalls | None, second: Any, part_size: int) -> int:
+        """Make the call and return the bytes of `t`, or return 0 to leave it to the general path.
 
-        It is one function because on shared memory a frame costs more than the sum itself.
+        Without `directs`, only check `t`. This is a single function because, on shared memory, a
+        Python frame costs more than the sum itself.
         """
         try:
             if not (
@@ -174,26 +173,27 @@ def _runner(group: "Group") -> Callable[[Any, _Directs | None, Any, int], int]:
             offset = t.storage_offset()
             if t.untyped_storage().nbytes() < (size + offset * t.itemsize if offset else size):
                 return 0
-        except RuntimeError as error:  # Sparse tensors and their kin have no answer.
+        except RuntimeError as error:  # Sparse and similar tensors do not support these queries.
             reraise_from_signal_handler(error)
             return 0
         if by_address:
             first: Any = t.data_ptr()
             size = first and size
-        # These trouble only torch's own operations on it.
+        # These two properties matter only if torch's own operations get the tensor.
         elif (first := t).requires_grad or (t.is_inference() and not is_inference_mode_enabled()):
             return 0
         if directs is None or not size:
             return size
         direct = directs[t.dtype]
-        if direct is None or group.refusal or backlog or connection.failure or is_profiling():
+        if direct is None or group.error or backlog or connection.failure or is_profiling():
+            return 0
+        if recording.recorder:  # The general path records the call.
             return 0
         group.collectives = number = group.collectives + 1
         group.call = call = (directs.operation, number, None, None)
-        log((call, size, time_ns()))
         try:
             direct(first, second, part_size or size, connection.seconds)
-        except NotImplementedError:  # The backend declines, and the general path counts it again.
+        except NotImplementedError:  # The backend declined. The general path counts the call again.
             group.collectives, size = number - 1, 0
         except BaseException as error:
             group.fail(call, error)

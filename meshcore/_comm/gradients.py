@@ -1,6 +1,4 @@
-"""The warning that a call is left out of autograd."""
-
-import warnings
+"""The warning that gradients do not flow through a call."""
 
 _warned = False
 
@@ -12,8 +10,10 @@ _MESSAGE = (
 )
 
 
-def warn_once(operation: str, filename: str, line: int) -> None:
+def take_warning(operation: str) -> str | None:
+    """The warning's text on the first call in this process, and None after that."""
     global _warned
-    if not _warned:
-        _warned = True
-        warnings.warn_explicit(_MESSAGE.format(operation), UserWarning, filename, line)
+    if _warned:
+        return None
+    _warned = True
+    return _MESSAGE.format(operation)

@@ -14,15 +14,15 @@ Step = tuple[Any, ...]
 def _flat(t: Tensor) -> Tensor:
     if t.requires_grad:
         t = t.detach()
-    # view(-1) would keep the stride of a single element, which view(dtype) then refuses.
+    # view(-1) would keep the stride of a single element, which view(dtype) then rejects.
     return t if t.stride() == (1,) else t.as_strided((t.numel(),), (1,))
 
 
 def _copy(t: Tensor) -> Tensor:
-    return _blank(t, t.shape).copy_(t.detach())
+    return _empty(t, t.shape).copy_(t.detach())
 
 
-def _blank(like: Tensor, shape: Sequence[int]) -> Tensor:
+def _empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     if wraps_another(like):
         return torch.empty(shape, dtype=like.dtype, device=like.device)
     return like.new_empty(shape)
@@ -47,27 +47,28 @@ def as_bytes(t: Tensor) -> Tensor:
 
 
 def _keep_for_current_stream(t: Tensor) -> None:
-    """Freed memory is reused in the order of the stream that allocated it, which may be another."""
+    """Keep the allocator from reusing the memory while the current stream still needs it."""
     if t.is_cpu or not holds_values(t) or not torch.accelerator.is_available():
         return
     stream = torch.accelerator.current_stream(t.device)
     try:
         t.record_stream(stream)
-    except NotImplementedError:  # A vendor's allocator need not have it.
+    except NotImplementedError:  # A vendor's allocator may lack record_stream.
         stream.synchronize()
 
 
 class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
-    """One call, ready to start: its `step`, and temporary buffers with what delivers each.
+    """One call that is ready to start: its `step`, and a list of temporary buffers.
 
-    Staging is done on the caller's thread, before any traffic, and writes to no tensor of theirs.
+    Each buffer comes with a function that copies its result to the user's tensor. Staging runs on
+    the caller's thread before anything is sent, and does not write to the user's tensors.
     """
 
     #: An operation with the arguments of `Transport`'s method, or nothing for empty tensors.
     step: Step = ()
-    #: Whether it touches inference tensors, which torch writes to only in inference mode.
+    #: Whether the call uses inference tensors, which torch writes to only in inference mode.
     inference = False
-    #: That of a message which torch sends or receives.
+    #: The tag of a message that torch sends or receives.
     tag: int | None = None
 
     def read(self, t: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
         return _flat(t if self._is_dense(t) else _copy(t))
 
     def dense(self, t: Tensor) -> Tensor:
-        """For one that is known to need no buffer."""
+        """A flat view of a tensor that is known to need no buffer."""
         if t.is_inference() or torch.is_inference_mode_enabled():
             self.inference = True
         return _flat(t)
@@ -87,7 +88,7 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
 
     def write(self, t: Tensor) -> Tensor:
         """A buffer whose contents end up in `t`."""
-        return _flat(t) if self._is_dense(t) else self._delivered_to(t, _blank(t, [t.numel()]))
+        return _flat(t) if self._is_dense(t) else self._delivered_to(t, _empty(t, [t.numel()]))
 
     def update(self, t: Tensor, factor: Any = None) -> Tensor:
         """A buffer with the values of `t`, times `factor`, whose contents end up in `t`."""
@@ -96,6 +97,7 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
         return self._delivered_to(t, _flat(_copy(t) if factor is None else scaled(t, factor)))
 
     def later(self, buffer: Tensor, deliver: Callable[[Tensor], object]) -> Tensor:
+        """Have `finish` call `deliver(buffer)`. Returns the buffer."""
         self.append((buffer, deliver))
         return buffer
 
@@ -106,7 +108,7 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
         return issue(*self.step) if self.step else None
 
     def finish(self) -> None:
-        """Deliver. Later buffers stand in for earlier ones, so they go first."""
+        """Copy the results out. Later buffers feed earlier ones, so they are copied first."""
         if self.inference and not torch.is_inference_mode_enabled():
             with torch.inference_mode():
                 return self.finish()
@@ -117,7 +119,7 @@ class Staging(list[tuple[Tensor, Callable[[Tensor], object]]]):
         return None
 
     def keep_step_for_current_stream(self) -> None:
-        """For when this stream has just been made to wait for the one that runs the step."""
+        """Call this after making the current stream wait for the stream that runs the step."""
         for t in self.step:
             if isinstance(t, Tensor):
                 _keep_for_current_stream(t)

@@ -1,11 +1,9 @@
 """`Work`: the handle of an asynchronous call."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from meshcore._comm.state import GroupState
 from meshcore._diagnosis.status import Call
-
-if TYPE_CHECKING:
-    from meshcore._comm.group import Group
 
 
 class Work:
@@ -13,19 +11,19 @@ class Work:
 
     __module__ = "meshcore"
 
-    def __init__(self, group: "Group", *calls: tuple[Call, Any]) -> None:
+    def __init__(self, group: GroupState, *calls: tuple[Call, Any]) -> None:
         self._group = group
         self._calls = calls
         self._awaited = False
 
     def wait(self) -> None:
-        """Make the result usable. Leave the call's tensors alone until then.
+        """Make the result usable. Do not use the call's tensors until then.
 
-        On a backend that runs on a device's stream, it makes the current stream wait, and not
-        the host. Calling it again is harmless.
+        On a backend that runs on a device's stream, the current stream waits, and the host does
+        not. Calling this again is harmless.
         """
         group = self._group
-        if self._awaited and (group.refusal or not group.connection.waits_repeat):
+        if self._awaited and (group.error or not group.connection.waits_repeat):
             return
         for call, pending in self._calls:
             if pending is not None:
@@ -37,5 +35,5 @@ class Work:
 
 
 def pending_of(work: Work) -> list[Any]:
-    """What the connection gave for the calls that have not been awaited."""
+    """The connection's handles for those of the work's calls that have not been awaited."""
     return [pending for _, pending in work._calls if pending is not None]

@@ -1,1 +1,1 @@
-"""Who waits for whom. It needs a store and a source of call counts, and no world."""
+"""Who waits for whom, and who is at fault: one judge and one wording for errors and watchdog."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from meshcore._control.agreement import delete_last_round
-from meshcore._control.proposals import Proposal
 from meshcore._diagnosis.diagnoser import Diagnoser
+from meshcore._store.agreement import Series
+from meshcore._store.proposals import Proposal
 from meshcore.errors import MismatchError
 
 _log = logging.getLogger("meshcore")
@@ -24,23 +24,18 @@ class Splits:
 class CallCheck:
     def __init__(self, diagnoser: Diagnoser, group_id: str, ranks: Sequence[int]) -> None:
         self._diagnoser = diagnoser
-        self._key = f"check/{group_id}"
         self._ranks = ranks
-        self._count = 0
+        self._series = Series(f"check/{group_id}")
+        self._has_warned = False
 
     def compare(self, call: str, same: dict[str, str], splits: Splits, timeout: timedelta) -> None:
         """Raise `MismatchError` unless all members are about to make the same call."""
-        self._count = number = self._count + 1
-        diagnoser, client = self._diagnoser, self._diagnoser.client
-        if client is None:
-            if number == 1:
-                _log.warning("MESHCORE_CHECK needs meshcore.init() on all ranks before from_group.")
-            return
-        with diagnoser.agreement(f"{self._key}/{number}", self._ranks, call, timeout) as agreement:
-            agreement.conclude(splits, self._match_splits, **same)
-        if number > 2 and diagnoser.process.rank == self._ranks[0]:
-            old = f"{self._key}/{number - 2}"
-            client.call(lambda store: delete_last_round(store, old), timeout.total_seconds())
+        if self._diagnoser.client:
+            with self._diagnoser.agreement(self._series, self._ranks, call, timeout) as agreement:
+                agreement.conclude(splits, self._match_splits, **same)
+        elif not self._has_warned:
+            self._has_warned = True
+            _log.warning("MESHCORE_CHECK needs meshcore.init() on all ranks before from_group.")
 
     def _match_splits(self, proposals: list[Proposal[Splits]]) -> Splits:
         splits = {proposal.process.rank: proposal.offer for proposal in proposals}

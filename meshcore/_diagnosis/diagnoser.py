@@ -1,28 +1,32 @@
-"""`Diagnoser`: keeps this rank's status, and traces its failures to the ranks at fault."""
+"""`Diagnoser`: keeps this rank's status, and traces its failures to the ranks at fault.
+
+A healthy job needs neither the judge nor the wording, so they are imported at the first failure.
+"""
 
 import contextlib
+import importlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
 
-from meshcore._control.agreement import Agreement, FindDead, Wait
-from meshcore._control.identity import Process, RankSet
-from meshcore._control.store import StoreClient
 from meshcore._diagnosis import stack
 from meshcore._diagnosis.responder import Responder
 from meshcore._diagnosis.status import AgreementStatus, CallCounts, GroupStatus, Health, Status
-from meshcore._diagnosis.verdict import Departure, Verdict
-from meshcore._diagnosis.wait_graph import WaitGraph
-from meshcore._torch import waits
-from meshcore._util.wording import name_error
-from meshcore.errors import CommError
+from meshcore._diagnosis.verdict import Cause, Departure, Verdict
+from meshcore._store.agreement import Agreement, FindDead, Series
+from meshcore._store.client import StoreClient
+from meshcore._store.identity import Process, RankSet
+from meshcore._store.interface import Store
+from meshcore._torch.intercept import recording
+from meshcore._util.formatting import format_error
+from meshcore._util.signals import reraise_from_signal_handler
+from meshcore.errors import CommError, CommTimeoutError
 
 
 @dataclass
 class Failure:
-    """It explains why this rank is missing elsewhere, until the rank makes another call."""
+    """A failure explains why this rank is missing elsewhere, until the rank makes another call."""
 
     #: None if an agreement failed.
     group_id: str | None
@@ -32,51 +36,50 @@ class Failure:
 
 
 class Diagnoser:
-    """Until `connect` there is nobody to ask: agreement is trivial, and failures unexplained."""
+    """Before `connect` there are no peers to ask, so failures are not explained."""
 
     def __init__(self, rank: int, groups: Callable[[], Iterable[CallCounts]]) -> None:
         self.process = Process.current(rank)
         self.client: StoreClient | None = None
         self.responder: Responder | None = None
-        #: The latest of this epoch. Each agreement that succeeds starts a new epoch.
+        #: The latest since the last agreement that succeeded.
         self.failure: Failure | None = None
         self.find_dead: FindDead | None = None
+        #: Whether its ranks are those of torch's default group, whose calls are recorded.
+        self.is_default = False
         self._groups = groups
         self._agreement: Agreement | None = None
-        self._thread = threading.get_ident()
+        #: The thread that made the world.
+        self.thread = threading.get_ident()
         self._last_status: Status | None = None
+
+    @property
+    def is_in_agreement(self) -> bool:
+        return self._agreement is not None
 
     def connect(self, client: StoreClient, rank: int) -> None:
         self.process, self.client = replace(self.process, rank=rank), client
         self.responder = Responder(client, self.process, self.status)
 
-    def status(self, store: Any, crash: BaseException | None = None) -> Status:
+    def status(self, store: Store | None, crash: BaseException | None = None) -> Status:
         if self._last_status is not None:
             return self._last_status
         groups, failure = self._statuses(), self.failure
-        frames = stack.frames_in(crash) if crash else stack.frames_of(self._thread)
-        in_torch = bool(frames) and waits.in_torch(frames[0][0])
-        status = Status(self.process, groups=groups, where=stack.locate(frames), in_torch=in_torch)
-        if agreement := self.agreement_status(store):
+        places = stack.places_in(crash) if crash else stack.places_from(stack.frame_of(self.thread))
+        in_torch = bool(places) and stack.is_torch(places[0][0])
+        where = stack.locate(places, stack.script_folder())
+        status = Status(self.process, groups=groups, where=where, in_torch=in_torch)
+        if agreement := self._agreement_status(store):
             return replace(status, agreement=agreement)
         for group_id, group in groups.items():
-            if group.call and group.health == Health.SOUND:
+            if group.call and group.health == Health.HEALTHY:
                 return replace(status, waits_in=group_id)
         if failure and (failure.calls == _calls(groups) or isinstance(crash, CommError)):
             waits_in = failure.group_id if failure.group_id in groups else None
             return replace(status, waits_in=waits_in, verdict=failure.verdict, in_torch=False)
         return status
 
-    @property
-    def wait(self) -> Wait | None:
-        """What this rank waits for in an agreement."""
-        agreement = self._agreement
-        return agreement.wait if agreement else None
-
-    def is_communicating(self) -> bool:
-        return stack.is_communicating(stack.frames_of(self._thread))
-
-    def agreement_status(self, store: Any) -> AgreementStatus | None:
+    def _agreement_status(self, store: Store | None) -> AgreementStatus | None:
         agreement = self._agreement
         if not (agreement and (wait := agreement.wait)):
             return None
@@ -84,29 +87,38 @@ class Diagnoser:
         members, missing = RankSet.of(agreement.members), RankSet.of(absent) if absent else None
         return AgreementStatus(wait.what, members, missing)
 
-    def depart(self, crash: BaseException | None, *, aborted: bool) -> Departure:
-        """From now on, tell whoever asks that this rank has left, and how it stood then."""
-        departure = Departure(aborted, None if crash is None else name_error(crash).rstrip("."))
+    def depart(self, crash: BaseException | None, *, aborted: bool) -> None:
+        """From now on, answer that this rank has left, with its status at this moment."""
+        departure = Departure(Cause.ABORTED if aborted else Cause.CLOSED)
+        if crash is not None:
+            departure = Departure(Cause.EXCEPTION, format_error(crash).rstrip("."))
         self._last_status = replace(self.status(None, crash), departure=departure, in_torch=False)
-        return departure
 
     @contextlib.contextmanager
     def agreement(
-        self, key: str, members: Sequence[int], purpose: str, timeout: timedelta
+        self, series: Series, members: Sequence[int], purpose: str, timeout: timedelta
     ) -> Iterator[Agreement]:
         verdict = None
 
         def explain(headline: str, subject: str | None, *, timed_out: bool) -> CommError:
+            if not load_judge():
+                return CommTimeoutError(headline) if timed_out else CommError(headline)
+            from meshcore._diagnosis import wording
+
             nonlocal verdict
             verdict = self.judge(None, subject)
-            return verdict.as_error(headline, timed_out=timed_out)
+            return wording.as_error(verdict, self.process.rank, headline, timed_out=timed_out)
 
         agreement = Agreement(
-            self.client, key, self.process, members, purpose, timeout, explain, self.find_dead
+            self.client, series, self.process, members, purpose, timeout, explain, self.find_dead
         )
         self._agreement = agreement
+        recorder = recording.recorder if self.is_default else None
+        seconds = timeout.total_seconds()
+        call = recorder.enter_rendezvous(purpose, members, seconds) if recorder else None
         try:
-            yield agreement
+            with recording.blocking(call):
+                yield agreement
         except BaseException as error:
             if isinstance(error, CommError):
                 own = verdict and verdict.ranks == error.ranks
@@ -123,22 +135,35 @@ class Diagnoser:
         return self.failure
 
     def explain(self, group_id: str, error: CommError, abort: Callable[[], None]) -> CommError:
-        """`error`, with the ranks at fault. `abort` wakes the group's other members."""
+        """Add the ranks at fault to `error`. `abort` wakes the group's other members."""
         failure = self.record(group_id)
+        if not load_judge():
+            abort()
+            return error
+        from meshcore._diagnosis import wording
+
         try:
             failure.verdict = self.judge(group_id, group_id, abort)
         except CommError as loss:
             kind = type(loss if isinstance(loss, TimeoutError) else error)
-            return kind(f"{error}\n{loss}", ranks=loss.ranks)
-        return failure.verdict.as_error(str(error), timed_out=isinstance(error, TimeoutError))
+            # A rank 0 that has finished can only be at fault in a group that it belongs to.
+            group = self._statuses().get(group_id)
+            has_finished = self.client and self.client.host_finished
+            is_bystander = has_finished and group and 0 not in group.members
+            return kind(f"{error}\n{loss}", ranks=() if is_bystander else loss.ranks)
+        late = isinstance(error, TimeoutError)
+        return wording.as_error(failure.verdict, self.process.rank, str(error), timed_out=late)
 
     def judge(
         self, group_id: str | None, subject: str | None, first: Callable[[], None] = lambda: None
     ) -> Verdict:
-        """Who holds up this rank's call in a group, or with no group, its agreement.
+        """Find the ranks that hold up this rank's call in a group, or with none, its agreement.
 
         Ranks that name one `subject` share one verdict.
         """
+        from meshcore._diagnosis.judge import judge
+        from meshcore._diagnosis.wait_graph import WaitGraph
+
         client, responder = self.client, self.responder
         assert client
         assert responder
@@ -146,9 +171,9 @@ class Diagnoser:
         def follow_waits() -> Verdict:
             own = replace(client.call(self.status), waits_in=group_id, verdict=None, in_torch=False)
             statuses = {own.rank: replace(own, agreement=None) if group_id else own}
-            while (graph := WaitGraph(own.rank, statuses)).unknown:
+            while (graph := WaitGraph([own.rank], statuses)).unknown:
                 statuses |= responder.survey(graph.unknown)
-            return graph.verdict()
+            return judge(graph)
 
         return responder.judge_once(subject, follow_waits, first) if subject else follow_waits()
 
@@ -156,6 +181,17 @@ class Diagnoser:
         return {group.id: group.status() for group in self._groups()}
 
 
+def load_judge() -> bool:
+    """False if the files cannot be read, as when the process is out of descriptors."""
+    try:
+        for name in ("judge", "wording"):
+            importlib.import_module(f"{__package__}.{name}")
+    except (ImportError, OSError) as error:
+        reraise_from_signal_handler(error)
+        return False
+    return True
+
+
 def _calls(groups: dict[str, GroupStatus]) -> int:
     """Failed groups are left out, since aborting one can count as a call."""
-    return sum(group.calls() for group in groups.values() if group.health == Health.SOUND)
+    return sum(group.calls() for group in groups.values() if group.health == Health.HEALTHY)

@@ -1,85 +1,127 @@
-"""Where in the user's code a rank is."""
+"""Where in the user's code a rank is. It does not import torch."""
 
-import dis
+import contextlib
 import functools
+import gc
+import importlib.util
+import os
+import re
 import sys
-import sysconfig
 import traceback
-from collections.abc import Sequence
-from pathlib import Path
-from types import CodeType, FrameType
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
+from types import FrameType
 
-from meshcore._torch.waits import in_communicating_code, in_torch
+from meshcore._util.formatting import format_error
 
-#: Frames with their lines, the innermost first.
-Frames = Sequence[tuple[FrameType, int]]
+#: A file, a line and a function.
+Place = tuple[str, int, str]
 
-_MESHCORE = f"{Path(__file__).parents[1]}/"
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_MESHCORE = os.path.dirname(os.path.dirname(__file__)) + "/"
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+_PLUGINS = tuple(f"/meshcore_{name}/" for name in ("gloo", "mpi", "nccl", "shm", "xccl"))
 _GENERATED = ("<frozen", "<eval_with_key>", "/torchinductor_")
 
 
-def frames_of(thread: int) -> Frames:
-    frame = sys._current_frames().get(thread)
-    return list(traceback.walk_stack(frame)) if frame else []
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """On CPython 3.11 the collector can run inside `sys._current_frames()`, and deadlock there."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
-def frames_in(error: BaseException) -> Frames:
-    return list(traceback.walk_tb(error.__traceback__))[::-1]
+def frame_of(thread: int) -> FrameType | None:
+    with no_collection():
+        return sys._current_frames().get(thread)
 
 
-def locate(frames: Frames) -> str | None:
-    """The innermost frame of the user's code, and that of a package which it has called."""
+def places_from(frame: FrameType | None) -> list[Place]:
+    """Return the stack, innermost frame first."""
+    return _places(traceback.walk_stack(frame)) if frame else []
+
+
+def places_in(error: BaseException) -> list[Place]:
+    return _places(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def script_folder() -> str:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    package, script_folder = None, f"{Path(script).parent}/" if script else ""
-    for frame, line in frames:
-        path = frame.f_code.co_filename
-        if path.startswith(f"{_MESHCORE}cli/run/"):
-            break
-        if not _is_skipped(frame):
+    folder = os.path.dirname(script) if script else ""
+    return folder and f"{folder}/"
+
+
+def locate(places: Iterable[Place], folder: str) -> str | None:
+    """The innermost frame of the user's code, and that of a package which it has called.
+
+    Files in `folder` are named relative to it.
+    """
+    package = None
+    for path, line, function in places:
+        if not is_hidden(path):
             _, installed, inside = path.rpartition("-packages/")
-            place = f"{inside.removeprefix(script_folder)}:{line} in {frame.f_code.co_name}"
+            place = f"{inside.removeprefix(folder)}:{line} in {function}"
             if not installed:
                 return f"{place} (inside {package})" if package else place
             package = package or place
     return package
 
 
-def is_communicating(frames: Frames) -> bool:
-    """Whether a thread is in a call of meshcore's or of torch's that may wait for other ranks."""
-    frame = next((frame for frame, _ in frames if not _is_standard(frame)), None)
-    if frame is None:
-        return False
-    return _is_ours(frame) or in_communicating_code(frame) or is_calling_wait(frame)
+def place_in(where: str) -> Place | None:
+    """The inverse of `locate`, for the user's frame."""
+    match = re.fullmatch(r"(.*?):(\d+) in (.*?)(?: \(inside .*\))?", where)
+    return (match[1], int(match[2]), match[3]) if match else None
 
 
-def is_calling_wait(frame: FrameType) -> bool:
-    """`Work.wait` is compiled, so a thread that is in it shows only the line that called it."""
-    return not _is_standard(frame) and "wait" in _names_loaded(frame.f_code, frame.f_lasti)
+def describe_exception(error: BaseException, folder: str) -> str:
+    where = locate(places_in(error), folder)
+    text = format_error(error)[:100].rstrip(".")
+    return f"{text}, raised at {where}" if where else text
 
 
-@functools.lru_cache(maxsize=256)
-def _names_loaded(code: CodeType, offset: int) -> frozenset[str]:
-    """The attributes that the expression at `offset` has loaded."""
-    done = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    lines = [step.positions and step.positions.lineno for step in done]
-    return frozenset(
-        step.argval
-        for step, line in zip(done, lines, strict=True)
-        if line == lines[-1] and step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-    )
+def choose_thread(
+    stacks: Mapping[int, list[Place]], preferred: Iterable[int | None], folder: str
+) -> int:
+    """The first of the `preferred` threads, or else of all, that is in the user's code."""
+    threads = [thread for thread in (*preferred, *stacks) if thread in stacks]
+    return next((t for t in threads if t is not None and locate(stacks[t], folder)), 0)
 
 
-def _is_standard(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
+def is_in_loader(places: Iterable[Place]) -> bool:
+    """Whether the user's innermost frame waits for a `DataLoader`."""
+    hidden = takewhile(lambda place: is_hidden(place[0]), places)
+    return any(path.endswith("/torch/utils/data/dataloader.py") for path, _, _ in hidden)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_hidden(path: str) -> bool:
+    """Whether a file is meshcore's, torch's, Python's own, or generated."""
+    generated = any(part in path for part in _GENERATED)
+    return is_ours(path) or is_torch(path) or is_standard(path) or generated
+
+
+def is_ours(path: str) -> bool:
+    return path.startswith(_MESHCORE) or any(plugin in path for plugin in _PLUGINS)
+
+
+def is_torch(path: str) -> bool:
+    return path.startswith(_torch_folders())
+
+
+def is_standard(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
 
 
-def _is_ours(frame: FrameType) -> bool:
-    of_plugin = str(frame.f_globals.get("__package__")).partition("_")[0] == "meshcore"
-    return of_plugin or frame.f_code.co_filename.startswith(_MESHCORE)
+@functools.cache
+def _torch_folders() -> tuple[str, ...]:
+    spec = importlib.util.find_spec("torch")
+    folders = spec.submodule_search_locations if spec else None
+    return tuple(f"{folder}/" for folder in folders or ())
 
 
-def _is_skipped(frame: FrameType) -> bool:
-    generated = any(part in frame.f_code.co_filename for part in _GENERATED)
-    return _is_ours(frame) or in_torch(frame) or _is_standard(frame) or generated
+def _places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]

@@ -7,14 +7,20 @@ added up over all its groups, and a straggler is one that waits much less than m
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median, median_high, median_low
+from typing import TypeVar
 
-from meshcore._control.identity import Process
+from meshcore._store.identity import Process
+from meshcore._util.formatting import printable
 
-#: A straggler must be late in all of this many stretches of time but one, and by at least so much.
-_STRETCHES = 5
-_LEAST_SECONDS, _LEAST_SHARE = 0.01, 0.03
-_FEWEST_STEPS = 3
+Number = TypeVar("Number", int, float)
+
+#: The time is divided into this many periods. A straggler must be late in all but one of them.
+_PERIODS = 5
+#: It must be late by at least this many seconds, and by this share of a step.
+_MIN_SECONDS, _MIN_SHARE = 0.01, 0.03
+_MIN_STEPS = 3
+#: The most call times to request from the whole job, since one process reads them all.
+MAX_ARRIVALS = 400_000
 
 
 @dataclass(frozen=True)
@@ -51,15 +57,20 @@ class Straggler:
     seconds_per_step: float
     step_seconds: float
 
+    def __str__(self) -> str:
+        cost, step = 1000 * self.seconds_per_step, 1000 * self.step_seconds
+        who = f"rank {self.rank} ({printable(self.host)})"
+        return f"{who} costs {cost:,.0f} ms of each {step:,.0f} ms step"
+
 
 def find_stragglers(arrivals: Iterable[Arrivals]) -> list[Straggler]:
-    """The worst first."""
+    """Return the stragglers, worst first."""
     ranks = {found.process.rank: found for found in arrivals if found.series}
     times = _on_one_clock(ranks)
     steps = _step_boundaries(ranks, times)
-    if len(steps) <= _FEWEST_STEPS:
+    if len(steps) <= _MIN_STEPS:
         return []
-    count = min(_STRETCHES, len(steps) - 1)
+    count = min(_PERIODS, len(steps) - 1)
     edges = [index * (len(steps) - 1) // count for index in range(count + 1)]
     last: dict[tuple[str, int], int] = {}
     for own in times.values():
@@ -71,14 +82,15 @@ def find_stragglers(arrivals: Iterable[Arrivals]) -> list[Straggler]:
     late: dict[int, list[float]] = {rank: [] for rank in ranks}
     for first, end in pairwise(edges):
         waited = {rank: _within(own, steps[first], steps[end]) for rank, own in waits.items()}
-        usual = median_high(waited.values())
+        usual = _median(waited.values())
         for rank, own_wait in waited.items():
             late[rank].append((usual - own_wait) / (end - first) / 1e6)
-    step = median(b - a for a, b in pairwise(steps)) / 1e6
+    step = _median(b - a for a, b in pairwise(steps)) / 1e6
+    periods_excused = 1 if count == _PERIODS else 0
     found = [
-        Straggler(rank, ranks[rank].process.host, round(median(costs), 4), round(step, 4))
+        Straggler(rank, ranks[rank].process.host, round(_median(costs), 4), round(step, 4))
         for rank, costs in late.items()
-        if sorted(costs)[count == _STRETCHES] > max(_LEAST_SECONDS, _LEAST_SHARE * step)
+        if sorted(costs)[periods_excused] > max(_MIN_SECONDS, _MIN_SHARE * step)
     ]
     return sorted(found, key=lambda straggler: -straggler.seconds_per_step)
 
@@ -87,7 +99,7 @@ def _on_one_clock(ranks: Mapping[int, Arrivals]) -> dict[int, dict[tuple[str, in
     """A host's clock is corrected only if its best reading proves it wrong."""
     readings = [(found.clock, found.process.host_id) for found in ranks.values() if found.clock]
     best = {host: clock for clock, host in sorted(readings, key=lambda pair: -pair[0].error)}
-    base = median_low([clock.ahead for clock in best.values()] or [0])  # The asker's may be wrong.
+    base = _median([clock.ahead for clock in best.values()] or [0])  # The asker's may be wrong.
     ahead = {host: c.ahead - base for host, c in best.items() if abs(c.ahead - base) > c.error}
     return {
         rank: {
@@ -102,10 +114,10 @@ def _on_one_clock(ranks: Mapping[int, Arrivals]) -> dict[int, dict[tuple[str, in
 def _step_boundaries(
     ranks: Mapping[int, Arrivals], times: Mapping[int, dict[tuple[str, int], int]]
 ) -> list[int]:
-    """A step is taken to be the time from one call of the rarest kind that recurs to the next."""
+    """A step runs from one call of the rarest recurring kind to the next."""
     if len(ranks) < 2:
         return []
-    begin = max(min(own.values()) for own in times.values())  # From here, every record is whole.
+    begin = max(min(own.values()) for own in times.values())  # From here, all ranks have records.
     rank = min(ranks)
     kinds = []
     for series in ranks[rank].series:
@@ -116,13 +128,13 @@ def _step_boundaries(
     recurring = [
         (small, len(found), found)
         for small, found in kinds
-        if len(found) > _FEWEST_STEPS and found[-1] - begin > 0.6 * span
+        if len(found) > _MIN_STEPS and found[-1] - begin > 0.6 * span
     ]
     return min(recurring)[2] if recurring else []
 
 
 def _merged(intervals: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Asynchronous calls wait at the same time."""
+    """Merge intervals that overlap, as those of asynchronous calls do."""
     merged: list[tuple[int, int]] = []
     for start, end in sorted(intervals):
         if merged and start <= merged[-1][1]:
@@ -134,3 +146,9 @@ def _merged(intervals: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 def _within(intervals: list[tuple[int, int]], begin: int, end: int) -> int:
     return sum(min(b, end) - max(a, begin) for a, b in intervals if a < end and b > begin)
+
+
+def _median(values: Iterable[Number]) -> Number:
+    """`statistics` is not imported, since a script may have a module of that name."""
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2]

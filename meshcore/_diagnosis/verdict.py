@@ -1,118 +1,106 @@
-"""`Verdict`: who is at fault, as data. Its English is made last, and never read back."""
+"""`Verdict`: the ranks at fault, as data. `wording.py` turns it into text, which no code parses."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 
-from meshcore._control.identity import Process
-from meshcore._util.wording import name_ranks
-from meshcore.errors import CommError, CommTimeoutError, MismatchError
+from meshcore._store.identity import Process, RankSet
+from meshcore._store.liveness import Liveness
+from meshcore.errors import CommError, MismatchError
 
 
 class Kind(StrEnum):
-    #: Some ranks wait for nobody, and hold up the rest.
+    """The manual's page on the watchdog explains each."""
+
     ABSENT = "absent"
-    DEADLOCK = "deadlock"
-    #: All have made the call, with different operations.
-    MISMATCH = "mismatch"
-    #: All have made the same call.
-    ALL_PRESENT = "all present"
-    #: A connection broke, although no rank died or timed out.
-    BACKEND = "backend"
-    #: The watchdog tells these three from `ABSENT`.
     UNRESPONSIVE = "unresponsive"
     DIED = "died"
     ENDED = "ended"
+    MISMATCH = "mismatch"
+    DEADLOCK = "deadlock"
+    ALL_PRESENT = "all present"
+    BACKEND = "backend"
+    NAN = "nan"
+    UNDECIDED = "undecided"
+
+
+#: With these kinds, the ranks at fault may still arrive.
+LATE = (Kind.ABSENT, Kind.UNRESPONSIVE)
 
 
 class Cause(StrEnum):
     """Why a rank left."""
 
-    FINISHED = "finished"
+    CLOSED = "closed"
+    ABORTED = "aborted"
     EXCEPTION = "exception"
     EXIT_CODE = "exit code"
-    SIGNAL = "signal"
-    #: These two are as a rule another rank's fault.
-    BROKEN_CONNECTION = "broken connection"
-    TIMEOUT = "timeout"
+    #: It was asked to end, by SIGTERM or Ctrl-C.
+    TERMINATED = "terminated"
+    DIED = "died"
 
 
 @dataclass(frozen=True)
 class Departure:
-    aborted: bool
-    #: The exception that the rank ended with.
-    error: str | None = None
-    #: Only the watchdog asks.
-    cause: Cause | None = None
+    cause: Cause
+    #: The exception, the exit code or the signal. A death's signal is not always known.
+    detail: str | None = None
+    out_of_memory: bool = False
+    #: By its host's clock. Only a monitor notes it.
+    time: float = 0
 
-    def __str__(self) -> str:
-        if self.error is not None:
-            return f"ended with {self.error}"
-        if self.cause == Cause.FINISHED:
-            return "has ended, or destroyed its default group"
-        return "aborted its world" if self.aborted else "closed its world, or ended"
+
+@dataclass(frozen=True)
+class Activity:
+    """What a rank is doing, as far as a verdict shows it. The fields are those of `Status`."""
+
+    silence: Liveness | None = None
+    departure: Departure | None = None
+    #: The call that it is in or has abandoned. In a mismatch or after a death, an earlier one.
+    call: str | None = None
+    abandoned: bool = False
+    where: str | None = None
+    unreadable: str | None = None
+    worker: str | None = None
+    handling: str | None = None
+    waits_for: RankSet | None = None
+    expected: str | None = None
+    #: If its input held NaN: how many steps it had finished.
+    nan_step: int | None = None
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a rank at fault was doing."""
+    """Ranks that are doing the same thing."""
 
-    process: Process
-    silent: bool = False
-    departure: Departure | None = None
-    #: The call that it is in, or that it broke off.
-    call: str | None = None
-    broke_off: bool = False
-    where: str | None = None
+    ranks: RankSet
+    first: Process
+    hosts: str
+    activity: Activity
 
-    def __str__(self) -> str:
-        if self.silent:
-            return f"{self.process} does not answer: it has died, is frozen, or is cut off."
-        if self.departure:
-            return f"{self.process} {self.departure}."
-        if self.call:
-            return f"{self.process} {'broke off' if self.broke_off else 'is in'} {self.call}."
-        return f"{self.process} has not made the call" + (
-            f": it is at {self.where}." if self.where else "."
-        )
+
+@dataclass(frozen=True)
+class Wait:
+    """The call that waits directly for the ranks at fault."""
+
+    ranks: RankSet
+    call: str
+    where: str | None
+    seconds: float
+    timeout: float | None
+    failed: bool
 
 
 @dataclass(frozen=True)
 class Verdict:
     kind: Kind
-    #: Those at fault, sorted.
+    #: The ranks at fault, sorted.
     ranks: tuple[int, ...] = ()
-    #: For the first few of them. There is none if a backend or another rank named them.
+    #: The ranks at fault come first. It is empty if a backend or another rank named them.
     evidence: tuple[Evidence, ...] = ()
     only_waiting: tuple[int, ...] = ()
-    #: For a mismatch, the ranks that called each operation.
-    calls: dict[str, list[int]] = field(default_factory=dict)
+    wait: Wait | None = None
     timed_out: bool = False
 
     @classmethod
     def reported_in(cls, error: CommError | MismatchError) -> "Verdict":
         return cls(Kind.ABSENT, error.ranks, timed_out=isinstance(error, TimeoutError))
-
-    def lines(self) -> list[str]:
-        lines = [f"  {evidence}" for evidence in self.evidence]
-        lines += [f"  {name_ranks(ranks)} called {call}." for call, ranks in self.calls.items()]
-        if self.kind == Kind.ALL_PRESENT:
-            lines.append(
-                "  Every rank made the call, so their tensors differ or the network failed."
-            )
-        if self.only_waiting:
-            lines.append(f"  Only waiting: {name_ranks(self.only_waiting)}.")
-        return [*lines, _ADVICE[self.kind].format(ranks=name_ranks(self.ranks))]
-
-    def as_error(self, headline: str, *, timed_out: bool = False) -> CommError:
-        kind = CommTimeoutError if timed_out or self.timed_out else CommError
-        return kind("\n".join([headline, *self.lines()]), ranks=self.ranks)
-
-
-_COMPARE = "Run with MESHCORE_CHECK=1 to compare the calls across ranks."
-_ADVICE = {
-    Kind.ABSENT: "The cause lies with {ranks}: look in the log there first.",
-    Kind.DEADLOCK: "These ranks wait for each other. Make their calls come in the same order.",
-    Kind.MISMATCH: _COMPARE,
-    Kind.ALL_PRESENT: _COMPARE,
-    Kind.BACKEND: "No rank died or timed out, so the backend failed: compare the ranks' errors.",
-}

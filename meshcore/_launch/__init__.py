@@ -1,1 +1,1 @@
-"""Reading a rank's place in the job from its launcher's environment."""
+"""Reads the rank, world size and master address from the launcher's environment variables."""

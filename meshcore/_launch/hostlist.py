@@ -10,7 +10,7 @@ _HOST_LIST = re.compile(rf"[,\s]*({_HOST})(?:[,\s]+{_HOST})*+[,\s]*")
 
 
 def first_host(hosts: str) -> str:
-    """The first host of a list, which is neither expanded nor sorted.
+    """The first host of a list, found without expanding or sorting the list.
 
     >>> first_host("rack[2-3]-gpu[07-08,11]-ib,login")
     'rack2-gpu07-ib'

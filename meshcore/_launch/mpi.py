@@ -1,9 +1,9 @@
-"""MPI launchers that give a rank's place in a few variables of their own."""
+"""MPI launchers that set their own variables for the rank and the world size."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from meshcore._launch.launcher import Launch, Launcher, read_place
+from meshcore._launch.launcher import Launch, Launcher, read_ranks
 from meshcore.errors import LaunchError
 
 
@@ -49,10 +49,10 @@ class Pals(Launcher):
     def read(self, env: Mapping[str, str]) -> Launch:
         # PALS has no variable of its own for the size, so without PMI's the user must give it.
         size = "PMI_SIZE" if "PMI_SIZE" in env else "WORLD_SIZE"
-        place = read_place(
+        launch = read_ranks(
             self.name, env, "PALS_RANKID", size, "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"
         )
-        return replace(place, job_id=env.get("PALS_APID"))
+        return replace(launch, job_id=env.get("PALS_APID"))
 
 
 class Jsrun(Launcher):
@@ -65,12 +65,12 @@ class Jsrun(Launcher):
         return "JSM_NAMESPACE_RANK" in env
 
     def read(self, env: Mapping[str, str]) -> Launch:
-        place = _read_prefixed(self.name, env, "JSM_NAMESPACE")
-        return replace(place, job_id=env.get("PMIX_NAMESPACE"))
+        launch = _read_prefixed(self.name, env, "JSM_NAMESPACE")
+        return replace(launch, job_id=env.get("PMIX_NAMESPACE"))
 
 
 class Pmix(Launcher):
-    """Any other launcher that speaks PMIx, which has no variable for the size."""
+    """Any other launcher that uses PMIx, which has no variable for the size."""
 
     name = "pmix"
     depth = 5
@@ -85,9 +85,9 @@ class Pmix(Launcher):
                 "WORLD_SIZE on every rank, or MESHCORE_LAUNCHER=none to run as a single rank."
             )
         names = ("PMIX_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        return replace(read_place(self.name, env, *names), job_id=env.get("PMIX_NAMESPACE"))
+        return replace(read_ranks(self.name, env, *names), job_id=env.get("PMIX_NAMESPACE"))
 
 
 def _read_prefixed(launcher: str, env: Mapping[str, str], prefix: str) -> Launch:
     names = (f"{prefix}_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
-    return read_place(launcher, env, *names)
+    return read_ranks(launcher, env, *names)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from meshcore._launch.launcher import Launch, Launcher, read_place
+from meshcore._launch.launcher import Launch, Launcher, read_ranks
 
 
 class PlainVariables(Launcher):
@@ -13,7 +13,7 @@ class PlainVariables(Launcher):
         return "RANK" in env
 
     def read(self, env: Mapping[str, str]) -> Launch:
-        return read_place(self.name, env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        return read_ranks(self.name, env, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class NoLauncher(Launcher):
@@ -28,7 +28,7 @@ class NoLauncher(Launcher):
 
 
 def no_rank_warning(env: Mapping[str, str]) -> str | None:
-    """What to tell a user whose processes would each be a world of one, as under `mp.spawn`."""
+    """A warning for processes that would each run as a single rank, as under `mp.spawn`."""
     if "MASTER_PORT" not in env or "WORLD_SIZE" in env:
         return None
     return (

@@ -1,11 +1,11 @@
-"""Hydra, the mpiexec of MPICH and Intel MPI, and other launchers that speak PMI."""
+"""Hydra, the mpiexec of MPICH and Intel MPI, and other launchers that use PMI."""
 
 import socket
 import struct
 from collections.abc import Mapping
 from dataclasses import replace
 
-from meshcore._launch.launcher import Launch, Launcher, read_place
+from meshcore._launch.launcher import Launch, Launcher, read_ranks
 
 
 class Pmi(Launcher):
@@ -13,14 +13,13 @@ class Pmi(Launcher):
     depth = 25
 
     def detect(self, env: Mapping[str, str]) -> bool:
-        # srun and PALS set PMI_RANK too, and say more in their own variables.
-        on_behalf_of_another = "SLURM_STEP_ID" in env or "PALS_RANKID" in env
-        return self._rank_variable(env) in env and (
-            "MPI_LOCALRANKID" in env or not on_behalf_of_another
-        )
+        # srun and PALS set PMI_RANK too, but their own variables have more information.
+        under_srun_or_pals = "SLURM_STEP_ID" in env or "PALS_RANKID" in env
+        under_hydra = "MPI_LOCALRANKID" in env
+        return self._rank_variable(env) in env and (under_hydra or not under_srun_or_pals)
 
     def read(self, env: Mapping[str, str]) -> Launch:
-        place = read_place(
+        launch = read_ranks(
             self.name,
             env,
             self._rank_variable(env),
@@ -28,8 +27,8 @@ class Pmi(Launcher):
             "MPI_LOCALRANKID",
             "MPI_LOCALNRANKS",
         )
-        job_id = env.get("PMI_JOBID") or (_proxy_id(env) if place.one_host else None)
-        return replace(place, job_id=job_id)
+        job_id = env.get("PMI_JOBID") or (_proxy_id(env) if launch.one_host else None)
+        return replace(launch, job_id=job_id)
 
     @staticmethod
     def _rank_variable(env: Mapping[str, str]) -> str:
@@ -37,7 +36,7 @@ class Pmi(Launcher):
 
 
 def _proxy_id(env: Mapping[str, str]) -> str | None:
-    """Hydra names no job, but on one host all ranks hold a socket to the same proxy process."""
+    """Hydra sets no job id, but all ranks on a host have a socket to the same proxy process."""
     if "PMI_PORT" in env:
         return f"pmi-{env['PMI_PORT']}"
     try:

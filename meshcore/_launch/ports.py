@@ -1,4 +1,4 @@
-"""A port that every rank of a job derives alike, and that its neighbours do not."""
+"""Derives a port that is the same for all ranks of a job, and differs between jobs."""
 
 import zlib
 
@@ -7,12 +7,12 @@ CUSTOMARY_PORT = 29500
 
 # Below torch's 29400 and 29500, and below the ports that Linux gives to outgoing connections.
 _FIRST_PORT = 10000
-_PORT_COUNT = 19391  # A prime, so that this many consecutive jobs all differ.
+_PORT_COUNT = 19391  # A prime, so that this many consecutive jobs get different ports.
 _STEPS_APART = 101
 
 
 def port_for_step(job: int, step: int) -> int:
-    """Distinct for the first 101 steps of any 191 consecutive jobs."""
+    """The ports differ for the first 101 steps of any 191 consecutive Slurm jobs."""
     return _FIRST_PORT + (job * _STEPS_APART + step) % _PORT_COUNT
 
 

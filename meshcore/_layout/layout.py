@@ -15,7 +15,7 @@ _PICKLE_FORMAT = 1
 
 
 class RankTable:
-    """The rank at each position of a root mesh. Without a list, each position is its own rank."""
+    """The rank at each position of a root mesh. `listed` is None if rank equals position."""
 
     def __init__(self, ranks: tuple[int, ...] | None = None) -> None:
         self.listed = None if ranks is None or ranks == tuple(range(len(ranks))) else ranks
@@ -40,7 +40,7 @@ class Layout:
     A dimension is given by name or by index everywhere.
     """
 
-    __module__ = "meshcore"  # Pickles must outlive the private file layout.
+    __module__ = "meshcore"  # Pickles must not depend on the name of this private module.
     __slots__ = ("_axes", "_names", "_start", "_table")
 
     _axes: tuple[Axis, ...]
@@ -87,7 +87,7 @@ class Layout:
         return prod(self.shape) if dim is None else strides.extent(self._axes[self._index(dim)])
 
     def coordinate(self, rank: int) -> tuple[int, ...] | None:
-        """Where `rank` lies, or None if it is not in the layout."""
+        """The coordinate of `rank`, or None if it is not in the layout."""
         position = self._position(rank)
         if position is None:
             return None
@@ -96,7 +96,7 @@ class Layout:
     def group(self, rank: int, *dims: Dim) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `dims` (all, if none is given).
 
-        They come in row-major order of `dims` as given. The cost is the group's size.
+        They are in row-major order of `dims` as given. The time is linear in the group's size.
         """
         position = self._position(rank)
         if position is None:
@@ -130,7 +130,7 @@ class Layout:
         return position
 
     def _view(self, axes: tuple[Axis, ...], names: tuple[str, ...] | None, rank: int) -> "Layout":
-        """The grid of `axes` that holds `rank`, or the first one if `rank` is not here."""
+        """The sub-grid along `axes` that holds `rank`, or the first one if none holds it."""
         position = self._position(rank)
         view = object.__new__(Layout)
         view._axes, view._names, view._table = axes, names, self._table

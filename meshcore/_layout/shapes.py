@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from math import prod
 from typing import Any
 
-from meshcore._util.wording import name_ranks, quoted
+from meshcore._util.formatting import format_quoted, format_ranks
 from meshcore.errors import MeshError
 
-MOST_RANKS = 2**24
-MOST_DIMENSIONS = 32
+MAX_RANKS = 2**24
+MAX_DIMENSIONS = 32
 
 
 def as_integer(value: Any, what: str) -> int:
@@ -27,18 +27,19 @@ def _is_ordered_collection(value: object) -> bool:
 
 
 def as_shape(sizes: Any, *, may_infer: bool = False) -> tuple[int, ...]:
-    """Check sizes. With `may_infer`, one of them may be -1."""
+    """Validate a shape. With `may_infer`, one size may be -1."""
     if not _is_ordered_collection(sizes):
         raise MeshError(f"A shape must be a tuple of sizes, such as (2, 4) or (8,), got {sizes!r}.")
     shape = tuple(as_integer(size, "Each size of a shape") for size in sizes)
-    if not 1 <= len(shape) <= MOST_DIMENSIONS:
-        raise MeshError(f"A mesh must have 1 to {MOST_DIMENSIONS} dimensions, got {len(shape)}.")
-    if [size for size in shape if size < 1] not in ([], [-1] if may_infer else []):
+    if not 1 <= len(shape) <= MAX_DIMENSIONS:
+        raise MeshError(f"A mesh must have 1 to {MAX_DIMENSIONS} dimensions, got {len(shape)}.")
+    not_positive = [size for size in shape if size < 1]
+    if not_positive and not (may_infer and not_positive == [-1]):
         exception = ", except that one may be -1" if may_infer else ""
         raise MeshError(f"Sizes must be 1 or more{exception}, got {shape}.")
-    if abs(prod(shape)) > MOST_RANKS:
+    if abs(prod(shape)) > MAX_RANKS:
         raise MeshError(
-            f"A mesh may hold at most 2^24 = {MOST_RANKS} ranks, "
+            f"A mesh may hold at most 2^24 = {MAX_RANKS} ranks, "
             f"and the shape {shape} has {abs(prod(shape))}."
         )
     return shape
@@ -77,12 +78,14 @@ def as_names(names: Any, ndim: int) -> tuple[str, ...] | None:
     if len(checked) != ndim:
         raise MeshError(f"Give one name for each of the {ndim} dimensions, got {checked}.")
     if repeated := [name for name, count in Counter(checked).items() if count > 1]:
-        raise MeshError(f"Dimension names must differ, but {checked} repeats {quoted(repeated)}.")
+        raise MeshError(
+            f"Dimension names must differ, but {checked} repeats {format_quoted(repeated)}."
+        )
     return checked
 
 
 class _NoDimensionError(MeshError, KeyError):
-    """Frameworks ask whether torch's mesh has a dimension by catching `KeyError`."""
+    """Also a `KeyError`, which frameworks catch to test whether a mesh has a dimension."""
 
     __str__ = MeshError.__str__
 
@@ -92,10 +95,16 @@ def dimension_index(dim: object, names: Sequence[str] | None, ndim: int) -> int:
     if isinstance(dim, str):
         if names and dim in names:
             return names.index(dim)
-    elif -ndim <= (index := as_integer(dim, "A dimension that is not a name")) < ndim:
-        return index % ndim
-    by_name = f"one of {quoted(names)}" if names else "mesh_dim_names to name them"
-    raise _NoDimensionError(
+    else:
+        index = as_integer(dim, "A dimension that is not a name")
+        if -ndim <= index < ndim:
+            return index % ndim
+    raise no_dimension_error(dim, names, ndim)
+
+
+def no_dimension_error(dim: object, names: Sequence[str] | None, ndim: int) -> MeshError:
+    by_name = f"one of {format_quoted(names)}" if names else "mesh_dim_names to name them"
+    return _NoDimensionError(
         f"There is no dimension {dim!r}. Use {by_name}, or an index below {ndim}."
     )
 
@@ -123,5 +132,5 @@ def read_grid(grid: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
         raise MeshError(f"Ranks must be 0 or more, got {min(ranks)}.")
     if len(set(ranks)) < len(ranks):
         repeated = [rank for rank, count in Counter(ranks).items() if count > 1]
-        raise MeshError(f"A grid may hold each rank once, but it repeats {name_ranks(repeated)}.")
+        raise MeshError(f"A grid may hold each rank once, but it repeats {format_ranks(repeated)}.")
     return tuple(shape), ranks

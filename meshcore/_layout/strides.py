@@ -2,8 +2,8 @@
 
 A *position* is an index into a root mesh's ranks, in row-major order. A *mode* is a pair
 `(size, stride)`, which reaches `size` positions `stride` apart. An *axis* is one mesh dimension: a
-tuple of modes, outermost first. It has one mode as a rule, none if its size is 1, and several
-after dimensions that are not adjacent were flattened.
+tuple of modes, outermost first. It usually has one mode, but none if its size is 1, and
+several after dimensions that are not adjacent were flattened.
 """
 
 from collections.abc import Iterable, Sequence
@@ -109,6 +109,15 @@ def origin(axes: Iterable[Axis], position: int) -> int:
         for size, stride in axis:
             start -= position // stride % size * stride
     return start
+
+
+def origins(axis: Axis, size: int) -> list[int]:
+    """The first position of each group along `axis`, in a root mesh of `size` ranks.
+
+    >>> origins(((2, 2),), 8)
+    [0, 1, 4, 5]
+    """
+    return sorted({origin([axis], position) for position in range(size)})
 
 
 def _outermost_first(axes: Iterable[Axis]) -> Axis:

@@ -1,1 +1,1 @@
-"""`DeviceMesh`: a layout seen from one rank of a world."""
+"""`DeviceMesh`: a grid of ranks as one rank sees it, with that rank's groups."""

@@ -1,4 +1,4 @@
-"""What a root mesh shares with all the views that are derived from it."""
+"""`Family`: the state that a root mesh shares with all views that are derived from it."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 import torch
 
 from meshcore._comm.group import Group
-from meshcore._control.identity import digest
 from meshcore._layout.layout import Layout
 from meshcore._layout.strides import Axis
 from meshcore._plugins.choice import Choice
+from meshcore._store.identity import digest
 from meshcore._world.group_cache import Request
 from meshcore._world.state import WorldState
 
@@ -24,7 +24,7 @@ class Dimension(NamedTuple):
     choice: Choice
     #: None on a rank outside the mesh.
     group: Group | None
-    #: The names of the dimensions that it was flattened from, or else its own.
+    #: The names of the dimensions that this one was flattened from, or else its own name.
     parts: tuple[str | None, ...]
 
 
@@ -37,24 +37,24 @@ class Family:
     layout: Layout
     dims: tuple[Dimension, ...] = ()
     flattened: dict[str, Dimension] = field(default_factory=dict)
-    #: Every dimension that a view has beside the root's, by which a loaded view finds its groups.
+    #: The dimensions of views that the root lacks. An unpickled view finds its groups here.
     derived: dict[Hashable, Dimension] = field(default_factory=dict)
-    #: What `to_torch` made of reordered views, while it is in use.
+    #: The root meshes that `to_torch` made from reordered views.
     reordered_roots: WeakValueDictionary[Hashable, Any] = field(default_factory=WeakValueDictionary)
     #: Groups that `comm`, `get_cpu_group` and `unflatten` opened, each with its axis.
     on_demand: dict[Hashable, tuple[Axis, Group]] = field(default_factory=dict)
 
-    #: What `set_timeout` on this family gave a group. A change through another mesh that shares
-    #: the group is not inherited: it may reach only some members of a derived group.
+    #: The timeouts that `set_timeout` set through this family, which derived groups inherit. They
+    #: do not inherit one set through another mesh, which only some of their members may have done.
     timeouts: dict[Group | None, timedelta] = field(default_factory=dict)
-    #: Whether its root is another family's view.
+    #: Whether the root was made from a view of another family.
     rerooted: bool = False
-    #: Whether it was loaded where there was no such mesh, and so is geometry alone.
+    #: Whether the mesh was unpickled in a process with no such mesh, and so has no groups.
     detached: bool = False
     #: For each axis that was checked, a group along it whose ranks do not ascend.
     unsorted: dict[Axis, tuple[int, ...] | None] = field(default_factory=dict)
-    #: Not 0 once compiled code holds one of its communicators, and then no other family's.
-    compiled_code_tie: int = 0
+    #: 0 until compiled code holds one of the family's communicators, and then unique to it.
+    compile_guard_id: int = 0
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -64,12 +64,13 @@ class Family:
         self.derived |= {(dim.axis, dim.name, dim.group): dim for dim in dims}
 
     def groups(self) -> list[Group]:
-        """All that are open, each once."""
+        """The family's open groups, without repeats."""
         found = [dim.group for dim in (*self.dims, *self.derived.values())]
         found += [group for _, group in self.on_demand.values()]
         return [group for group in dict.fromkeys(found) if group and not group.stopped]
 
     def inherited(self, dim: Dimension) -> Choice:
+        """The backend choice for groups that are derived from `dim`."""
         timeout = self.timeouts.get(dim.group)
         return dim.choice if timeout is None else dim.choice.timed(timeout)
 
@@ -85,7 +86,7 @@ class Family:
         return claims
 
     def open(self, request: Request) -> Group:
-        """Find a group, or else connect it, which is collective over its members."""
+        """Return a matching open group, or connect one. Connecting is collective over members."""
         world = self.world
         world.require_open()
         if group := world.groups.find(request):
@@ -100,7 +101,7 @@ class Family:
 
 
 def describe_ranks(ranks: Sequence[int]) -> str:
-    """Short, and different for different lists."""
+    """A short text for the ranks, which differs for different lists."""
     if len(ranks) <= 16:
         return str(list(ranks))
     return f"[{', '.join(map(str, ranks[:4]))}, ...], digest {digest(ranks)}"

@@ -15,23 +15,23 @@ from meshcore._comm.communicator import Communicator
 from meshcore._comm.group import Group
 from meshcore._layout import shapes, strides
 from meshcore._layout.layout import Dim, Layout
-from meshcore._mesh import construct, refusals, views
+from meshcore._mesh import construct, torch_checks, views
 from meshcore._mesh.family import Dimension
 from meshcore._mesh.view import View
 from meshcore._plugins.choice import BackendArgument
 from meshcore._torch.compat import real_tensors
-from meshcore._torch.compiler import looked_up_while_tracing
 from meshcore._torch.mesh_adapter import (
     called_by_torch,
     compiles_on_one_rank,
     is_traced,
+    looked_up_while_tracing,
     outside_graph,
     simulates_ranks,
 )
-from meshcore._torch.torch_mesh import TorchMesh, introduce_to_torch, without_groups
+from meshcore._torch.torch_mesh import TorchMesh, register_mesh_class, without_groups
 from meshcore._util.settings import Timeout, as_timeout
-from meshcore._world import adopted, teardown
-from meshcore._world.world import World
+from meshcore._world import teardown, torch_bridge
+from meshcore._world.world import World, world_of
 from meshcore.errors import MeshError
 
 if TYPE_CHECKING:
@@ -55,16 +55,16 @@ def init_device_mesh(
     pair. `timeout` bounds start-up and every operation.
     """
     shape = shapes.as_shape(mesh_shape, may_infer=True)
-    plan = construct.Plan(
+    arguments = construct.MeshArguments(
         device_type, shape, None, mesh_dim_names, backend, backend_override, timeout, world
     )
-    return object.__new__(DeviceMesh)._as_root(construct.connect_mesh(plan))
+    return object.__new__(DeviceMesh)._as_root(construct.connect_mesh(arguments))
 
 
 class DeviceMesh(View):
     """A grid of ranks, seen from this rank, with a connected group along each dimension.
 
-    It is a `torch.distributed.DeviceMesh`, and goes wherever that goes.
+    It is a `torch.distributed.DeviceMesh`, and can be passed wherever torch takes one.
 
     The constructor takes explicit ranks, in any order and over any subset of the world, and is
     collective over the whole world. Its keywords are those of `init_device_mesh`, and torch's. A
@@ -72,12 +72,6 @@ class DeviceMesh(View):
     """
 
     __module__ = "meshcore"
-
-    def __new__(cls, *arguments: Any, _init_backend: bool = True, **keywords: Any) -> Any:
-        """A mesh with no groups has nothing for meshcore to do, and so is of torch's own class."""
-        if _init_backend:
-            return object.__new__(cls)
-        return TorchMesh(*arguments, _init_backend=False, **keywords)
 
     def __init__(
         self,
@@ -96,10 +90,10 @@ class DeviceMesh(View):
         if private:
             mesh = without_groups(device_type, mesh, mesh_dim_names, **private).mesh
         shape, ranks = construct.read_grid(mesh)
-        plan = construct.Plan(
+        arguments = construct.MeshArguments(
             device_type, shape, ranks, mesh_dim_names, backend, backend_override, timeout, world
         )
-        self._as_root(construct.connect_mesh(plan))
+        self._as_root(construct.connect_mesh(arguments))
 
     @staticmethod
     def from_group(
@@ -109,16 +103,18 @@ class DeviceMesh(View):
         *,
         mesh_dim_names: Sequence[str] | None = None,
     ) -> "DeviceMesh":
-        """A mesh over torch groups that exist, one for each dimension, checked against `mesh`.
+        """A mesh over existing torch groups, one for each dimension, checked against `mesh`.
 
-        The groups stay yours to destroy.
+        You still own the groups, and must destroy them yourself.
         """
-        family = construct.adopt_groups(group, device_type, mesh, mesh_dim_names)
+        from meshcore._mesh.from_group import adopt_groups
+
+        family = adopt_groups(group, device_type, mesh, mesh_dim_names)
         return object.__new__(DeviceMesh)._as_root(family)
 
     @property
     def layout(self) -> Layout:
-        """The geometry alone. A sub-mesh's is that of the part which holds this rank."""
+        """The grid of ranks, without groups. For a sub-mesh, the part that holds this rank."""
         return self._own_layout
 
     @cached_property
@@ -143,7 +139,7 @@ class DeviceMesh(View):
 
     @property
     def world(self) -> World:
-        return self._family.world.world
+        return world_of(self._family.world)
 
     @property
     def mesh(self) -> torch.Tensor:
@@ -156,9 +152,9 @@ class DeviceMesh(View):
         wanted = mesh_dim if dim is None else dim
         if wanted is None:
             return math.prod(self.shape)
-        if type(wanted) is int and 0 <= wanted < self.ndim:  # As DTensor asks, at every step.
+        if type(wanted) is int and 0 <= wanted < self.ndim:  # DTensor calls this very often.
             return self.shape[wanted]
-        return strides.extent(self._one(dim, mesh_dim).axis)
+        return strides.extent(self._dimension(dim, mesh_dim).axis)
 
     def get_rank(self) -> int:
         """This process's rank in the world."""
@@ -167,23 +163,23 @@ class DeviceMesh(View):
         return self._rank
 
     def get_coordinate(self) -> tuple[int, ...] | None:
-        """This rank's place in the mesh, or None if it has none."""
+        """This rank's coordinate, or None if the rank is not in the mesh."""
         return TorchMesh.get_coordinate(self) if simulates_ranks() else self._coordinate
 
     def get_local_rank(self, dim: Dim | None = None, *, mesh_dim: Dim | None = None) -> int:
         """This rank's coordinate along `dim`, which is also its rank in that group."""
         if simulates_ranks():
             return TorchMesh.get_local_rank(self, mesh_dim if dim is None else dim)
-        return self._group_of(self._one(dim, mesh_dim)).communicator.rank
+        return self._group_of(self._dimension(dim, mesh_dim)).communicator.rank
 
     def get_group(self, dim: Dim | None = None, *, mesh_dim: Dim | None = None) -> "ProcessGroup":
         """The torch `ProcessGroup` along `dim`."""
         if is_traced() or compiles_on_one_rank():
             return TorchMesh.get_group(self, mesh_dim if dim is None else dim)
-        found = self._one(dim, mesh_dim)
+        found = self._dimension(dim, mesh_dim)
         if called_by_torch():
-            self._admit()
-        refusals.require_installed(self._family, "get_group")
+            self._check_for_torch()
+        torch_checks.require_installed(self._family, "get_group")
         return _process_group(self._group_of(found))
 
     def get_all_groups(self) -> "list[ProcessGroup]":
@@ -191,19 +187,22 @@ class DeviceMesh(View):
 
     @looked_up_while_tracing
     def comm(self, *dims: Dim) -> Communicator:
-        """The communicator along `dims`, or all. Over new members it is collective over them."""
+        """The communicator along `dims`, by default along all dimensions.
+
+        If its members have no group yet, the call connects one, and is collective over them.
+        """
         self._family.world.require_open()
         return views.group_over(self._family, self._selected(dims)).communicator
 
     @outside_graph
     def get_cpu_group(self, *dims: Dim, share: bool = True) -> "ProcessGroup":
-        """A group for CPU tensors and objects along `dims`, or along all.
+        """A group for CPU tensors and objects along `dims`, by default along all dimensions.
 
         It is the dimensions' own group if that serves CPU tensors. Otherwise the first call makes
         one, and is collective over its members. With `share=False` every call makes a separate,
         native group, for use from another thread.
         """
-        refusals.require_installed(self._family, "get_cpu_group")
+        torch_checks.require_installed(self._family, "get_cpu_group")
         return _process_group(views.cpu_group_over(self._family, self._selected(dims), share=share))
 
     def __getitem__(self, dims: Dim | Sequence[Dim]) -> "DeviceMesh":
@@ -215,7 +214,7 @@ class DeviceMesh(View):
             raise MeshError("A sub-mesh needs at least one dimension, as in mesh['dp'].")
         return self._view(views.select(self._family, self._dims, wanted))
 
-    __iter__ = None  # Indexing is by dimension, which would make iteration look like one by rank.
+    __iter__ = None  # Python would iterate over dimensions, where a user expects ranks.
 
     @outside_graph
     def __contains__(self, name: object) -> bool:
@@ -224,10 +223,10 @@ class DeviceMesh(View):
 
     @outside_graph
     def flatten(self, name: str | None = None, *, backend: BackendArgument = None) -> "DeviceMesh":
-        """All dimensions as one, by whose name the root can then be sliced.
+        """Merge all dimensions into one. The root mesh can then be sliced by its name.
 
-        The default name joins theirs, as in "dp_cp". The first call over new members is
-        collective over them.
+        The default name joins the dimensions' names, as in "dp_cp". If the members have no group
+        yet, the call connects one, and is collective over them.
         """
         return self._view((views.flatten(self._family, self._dims, name, backend),))
 
@@ -240,16 +239,17 @@ class DeviceMesh(View):
         *,
         backend_override: Mapping[Any, BackendArgument] | None = None,
     ) -> "DeviceMesh":
-        """The same ranks with `dim` cut into several. Collective over the members of `dim`."""
+        """Split `dim` into several dimensions. Collective over the members of `dim`."""
         return self._view(
             views.unflatten(self._family, self._dims, dim, sizes, names, backend_override)
         )
 
     @outside_graph
     def set_timeout(self, timeout: Timeout, dim: Dim | None = None) -> None:
-        """Re-time the live groups along `dim`, or all inside this mesh, for all who share them.
+        """Change the timeout of the open groups along `dim`, by default of all in this mesh.
 
-        It does not communicate. Groups derived later inherit it, so all their members must call it.
+        This does not communicate, and affects every mesh that shares those groups. Groups that are
+        derived later inherit the timeout, so all their members must make the same call.
         """
         new, family = as_timeout(timeout), self._family
         family.world.require_open()
@@ -263,7 +263,7 @@ class DeviceMesh(View):
         groups += [group for axis, group in derived if strides.spans(axes, axis)]
         with contextlib.ExitStack() as undo:
             for group in filter(None, groups):
-                adopted.refuse_retiming_adopted(group)
+                torch_bridge.check_timeout_can_change(group)
                 old = group.communicator.timeout
                 group.set_timeout(new)
                 undo.callback(group.set_timeout, old)
@@ -274,22 +274,23 @@ class DeviceMesh(View):
 
     @outside_graph
     def abort(self) -> None:
-        """End a root mesh's groups at once, for all who share them. It does not communicate."""
+        """Abort a root mesh's groups, also for meshes that share them. It does not communicate."""
         if self._dims != self._family.dims:
             raise MeshError("A sub-mesh cannot be aborted. Call abort() on the mesh it came from.")
         teardown.abort_groups(self._family.groups())
 
     @outside_graph
     def to_torch(self, *, allow_permuted: bool = False) -> "DeviceMesh":
-        """This mesh, once it has passed the checks that torch's tools would otherwise set off.
+        """Check now that torch's tools can use this mesh, and return it.
 
-        They refuse a mesh whose groups' ranks do not ascend, unless `allow_permuted` is set. A
-        reordered view becomes a root of its own, so that FSDP can take its outer dimensions.
+        The same checks run when a tool first reads the mesh. They reject a mesh whose groups'
+        ranks do not ascend, unless `allow_permuted` is set. For a reordered view the result is a
+        new root mesh, so that FSDP can take its outer dimensions.
         """
         mesh, axes = self, self._axes
         if allow_permuted and not self._allow_permuted:
             mesh = self._new_view(self._dims, allow_permuted=True)
-        mesh._admit("to_torch")
+        mesh._check_for_torch("to_torch")
         return mesh if strides.in_root_order(axes) else mesh._reordered_root()
 
     def __repr__(self) -> str:
@@ -298,7 +299,7 @@ class DeviceMesh(View):
             ranks = f", ranks={self.mesh.tolist()}" if detailed else ""
         return f"DeviceMesh({self.layout._describe()}, {self.device_type!r}{ranks})"
 
-    def _one(self, dim: Dim | None, mesh_dim: Dim | None) -> Dimension:
+    def _dimension(self, dim: Dim | None, mesh_dim: Dim | None) -> Dimension:
         wanted = mesh_dim if dim is None else dim
         if wanted is None and self.ndim > 1:
             raise MeshError(f"{self!r} has {self.ndim} dimensions. Say which, by name or index.")
@@ -322,7 +323,7 @@ class DeviceMesh(View):
         return dim.group
 
 
-introduce_to_torch(
+register_mesh_class(
     DeviceMesh,
     constants=["device", "layout", "world"],
     lookups=["comm"],
@@ -331,6 +332,6 @@ introduce_to_torch(
 
 
 def _process_group(group: Group) -> "ProcessGroup":
-    group.require_sound()
+    group.check_healthy()
     process_group: ProcessGroup = group.process_group()
     return process_group

@@ -1,4 +1,4 @@
-"""A mesh's stored form, which is plain values only, so that `torch.load` trusts it."""
+"""A mesh's pickled form. It holds plain values only, so that `weights_only=True` can load it."""
 
 import functools
 from dataclasses import asdict, dataclass
@@ -23,15 +23,15 @@ class Saved:
     device_type: str
     root_shape: tuple[int, ...]
     root_names: tuple[str, ...] | None
-    #: None if they count from 0.
+    #: None if the ranks are 0, 1, 2 and so on.
     root_ranks: tuple[int, ...] | None
     root_backends: str
     #: Each dimension's sizes and strides within the root, and its name.
     dims: tuple[tuple[Axis, str | None], ...]
     allow_permuted: bool
-    #: The saver's rank, whose part of the root a sub-mesh shows when it is loaded with no job.
+    #: The rank that saved the mesh. A sub-mesh loaded outside a job shows that rank's part.
     rank: int
-    #: torch's compile cache needs these too: its keys come from pickles, and its code names them.
+    #: The groups' names. torch's compile cache is keyed by pickles, and its code names groups.
     groups: tuple[str, ...]
 
 
@@ -52,7 +52,7 @@ def save(family: Family, dims: Dims, *, allow_permuted: bool) -> dict[str, Any]:
 
 
 def load(state: dict[str, Any]) -> tuple[Family, Dims, bool]:
-    """This rank's view of the same mesh in the default world, or else the geometry alone."""
+    """This rank's view of the same mesh in the default world, or else one without groups."""
     if state["format"] != _FORMAT:
         raise MeshError(
             f"This mesh was pickled in format {state['format']}, and this meshcore reads "
@@ -60,38 +60,46 @@ def load(state: dict[str, Any]) -> tuple[Family, Dims, bool]:
         )
     saved = Saved(**{name: value for name, value in state.items() if name != "format"})
     root = Layout(saved.root_shape, saved.root_names, saved.root_ranks)
-    return *(_attached(saved, root) or _detached(saved, root)), saved.allow_permuted
+    family, dims = _attached(saved, root) or _detached(saved, root)
+    return family, dims, saved.allow_permuted
 
 
 def _attached(saved: Saved, root: Layout) -> tuple[Family, Dims] | None:
-    if (world := WorldState.default) is None:
+    """The view in the default world that best matches the saved one, if there is any."""
+    world = WorldState.default
+    if world is None:
         return None
     families = MeshRegistry.of(world).recall(saved.device_type, root)
-    found = [(family, dims) for family in families if (dims := _view_in(family, saved))]
+    found = []
+    for family in families:
+        if dims := _view_in(family, saved):
+            found.append((family, dims))
 
-    def likeness(view: tuple[Family, Dims]) -> tuple[object, ...]:
+    def match_quality(view: tuple[Family, Dims]) -> tuple[object, ...]:
         family, dims = view
         worst = min(_preference(dim, saved) for dim in dims)
         return worst, describe_backends(family) == saved.root_backends
 
-    return max(found, key=likeness, default=None)
+    return max(found, key=match_quality, default=None)
 
 
 def _view_in(family: Family, saved: Saved) -> Dims | None:
     if tuple((dim.axis, dim.name) for dim in family.dims) == saved.dims:
         return family.dims
-    known, dims = [*family.dims, *reversed(family.derived.values())], []
+    known = [*family.dims, *reversed(family.derived.values())]
+    dims = []
     for wanted in saved.dims:
-        if not (alike := [dim for dim in known if (dim.axis, dim.name) == wanted]):
+        matching = [dim for dim in known if (dim.axis, dim.name) == wanted]
+        if not matching:
             return None
-        dims.append(max(alike, key=lambda dim: _preference(dim, saved)))
+        dims.append(max(matching, key=lambda dim: _preference(dim, saved)))
     return tuple(dims)
 
 
 def _preference(dim: Dimension, saved: Saved) -> tuple[bool, ...]:
-    """A group that works, then the very one that was saved, then one that is not fake."""
+    """Prefer a healthy group, then the one with the saved name, then one that is not fake."""
     group = dim.group
-    return (not group.refusal, group.name in saved.groups, not group.unused) if group else ()
+    return (not group.error, group.name in saved.groups, not group.unused) if group else ()
 
 
 def _detached(saved: Saved, root: Layout) -> tuple[Family, Dims]:
@@ -107,8 +115,9 @@ def _detached(saved: Saved, root: Layout) -> tuple[Family, Dims]:
 
 @functools.cache
 def _no_world(rank: int) -> WorldState:
+    """A placeholder world, every use of which raises."""
     world = state_of(World.simulated(rank + 1, rank))
-    world.refusal = MeshError(
+    world.error = MeshError(
         "This mesh was loaded when the job had no such mesh, so it has a shape but no rank and no "
         "groups. Make the mesh, and its flattened and unflattened views, before loading. Or take "
         "the saved part of a DTensor with to_local()."

@@ -1,7 +1,7 @@
-"""`meshcore.DeviceMesh`. Whoever imports that name can `torch.load` DTensors.
+"""Exports `meshcore.DeviceMesh`. Importing that name also lets `torch.load` open DTensors.
 
 `torch.load` trusts DTensor's classes only once they are imported, which takes half a second. A job
-that only calls `init_device_mesh` does not come here, and so does not pay for it.
+that only calls `init_device_mesh` does not import this module, and so saves that time.
 """
 
 from meshcore._mesh.mesh import DeviceMesh

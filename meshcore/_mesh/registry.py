@@ -1,4 +1,4 @@
-"""`MeshRegistry`: what a world remembers of its meshes. It keeps none of them alive."""
+"""`MeshRegistry`: a world's record of its meshes. It does not keep the meshes alive."""
 
 import copy
 import weakref
@@ -16,15 +16,15 @@ from meshcore._world.state import WorldState
 class Geometry:
     """One object for all of a world's meshes with one device type and layout.
 
-    Equal meshes must hash alike, even where torch would tell them apart by their roots. So they
-    all take the hash that torch gives the first.
+    Equal meshes must have equal hashes, but torch's hash also depends on the root mesh. So all
+    of them use the hash that torch computes for the first.
     """
 
     hash: int | None = None
     roots: set[Layout] = field(default_factory=set)
 
     def is_new_root(self, root: Layout) -> bool:
-        """Whether torch has so far been given this geometry as a view of other roots only."""
+        """Record `root`, and return whether torch has seen this geometry under other roots only."""
         new = bool(self.roots) and root not in self.roots
         self.roots.add(root)
         return new
@@ -39,8 +39,9 @@ class MeshRegistry:
     def __init__(self) -> None:
         self._geometries: dict[Hashable, Geometry] = {}
         self._families: dict[tuple[str, Layout], list[tuple[weakref.ref[Family], Family]]] = {}
-        #: For each dimension as torch compares it, the groups that torch's own class was given.
-        self.lent: dict[Hashable, set[Group]] = {}
+        #: The views that torch has concatenated, by dimension and then by group. See `twins`.
+        self.concatenated: dict[Hashable, dict[Group, weakref.WeakValueDictionary[int, object]]]
+        self.concatenated = {}
 
     @staticmethod
     def of(world: WorldState) -> "MeshRegistry":
@@ -55,20 +56,24 @@ class MeshRegistry:
         return self._geometries.setdefault((family.device.type, layout, root), Geometry())
 
     def remember(self, family: Family) -> None:
-        """The copy shares what the family derives later, but does not hold re-timed groups."""
-        alike = self._families.setdefault((family.device.type, family.layout), [])
-        alike[:] = [
-            (original, old)
-            for original, old in alike
-            if original() or old.dims != family.dims or old.derived.keys() - family.derived.keys()
-        ]
-        alike.append((weakref.ref(family), copy.copy(family)))
+        """Keep a shallow copy of `family`, for unpickling.
+
+        The copy sees the dimensions that are derived later. The family itself must be freed with
+        its meshes, because groups whose timeout it changed are not reused while it lives.
+        """
+
+        def is_superseded(old: Family) -> bool:
+            return old.dims == family.dims and old.derived.keys() <= family.derived.keys()
+
+        entries = self._families.setdefault((family.device.type, family.layout), [])
+        entries[:] = [(ref, old) for ref, old in entries if ref() or not is_superseded(old)]
+        entries.append((weakref.ref(family), copy.copy(family)))
 
     def recall(self, device_type: str, layout: Layout) -> list[Family]:
-        """The families of this root, the newest first."""
+        """The families whose root has this device type and layout, the newest first."""
         return [family for _, family in reversed(self._families.get((device_type, layout), []))]
 
 
 def describe_backends(family: Family) -> str:
-    """The same text on every rank."""
+    """Each dimension's backend and options, as a text that is the same on every rank."""
     return "; ".join(f"{d.choice.name} {describe_options(d.choice.options)}" for d in family.dims)

@@ -1,4 +1,4 @@
-"""`View`: a mesh's state, its identity, and all that torch's side of it asks for."""
+"""`View`: `DeviceMesh`'s base, with its state, equality, pickling and the hooks for torch."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from meshcore._layout import strides
 from meshcore._layout.layout import Layout
-from meshcore._mesh import pickling, refusals, views
+from meshcore._mesh import torch_checks, views
 from meshcore._mesh.family import Family
 from meshcore._mesh.registry import Geometry, MeshRegistry
 from meshcore._mesh.views import Dims
@@ -15,7 +15,7 @@ from meshcore._torch.compat import has_distributed
 from meshcore._torch.mesh_adapter import MeshAdapter
 from meshcore._torch.torch_mesh import TorchMesh, clear_dtensor_caches
 
-_ties = itertools.count(1)
+_compile_guard_ids = itertools.count(1)
 
 
 class View(MeshAdapter):
@@ -23,7 +23,7 @@ class View(MeshAdapter):
     _dims: Dims
     _root: Self | None = None
     _allow_permuted = False
-    _admitted = False
+    _passed_torch_checks = False
 
     def _as_root(self, family: Family) -> Self:
         self._family, self._dims = family, family.dims
@@ -48,10 +48,12 @@ class View(MeshAdapter):
         return root
 
     def _reordered_root(self) -> Self:
-        known, key = self._family.reordered_roots, (tuple(self._axes), *self._identity)
-        root: Self | None = known.get((key, self._allow_permuted))
+        """A root mesh with this view's ranks and groups. Equal views get the same object."""
+        key = (tuple(self._axes), self._identity, self._allow_permuted)
+        root: Self | None = self._family.reordered_roots.get(key)
         if root is None:
-            root = known[key, self._allow_permuted] = self._rerooted(self._own_layout, self._dims)
+            root = self._rerooted(self._own_layout, self._dims)
+            self._family.reordered_roots[key] = root
         return root
 
     @cached_property
@@ -64,7 +66,7 @@ class View(MeshAdapter):
     @cached_property
     def _rank(self) -> int:  # type: ignore[override]
         if self._family.detached:
-            self._family.world.require_open()
+            self._family.world.require_open()  # This raises, and says why there is no rank.
         return self._family.world.rank
 
     @cached_property
@@ -99,9 +101,13 @@ class View(MeshAdapter):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
+        from meshcore._mesh import pickling
+
         return pickling.save(self._family, self._dims, allow_permuted=self._allow_permuted)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        from meshcore._mesh import pickling
+
         self._family, self._dims, self._allow_permuted = pickling.load(state)
         if self._dims != self._family.dims:
             root: Any = object.__new__(type(self))
@@ -116,42 +122,46 @@ class View(MeshAdapter):
     def _root_ranks(self) -> tuple[int, ...]:
         return self._family.ranks
 
-    def _admit(self, user: str = "Using a mesh in torch's tools") -> None:
+    def _check_for_torch(self, action: str = "Using a mesh in torch's tools") -> None:
         """Raise if torch may not use this mesh."""
-        refusals.require_installed(self._family, user)
+        torch_checks.require_installed(self._family, action)
         for dim in self._dims:
             if dim.group:
-                dim.group.require_sound()
-        if not (self._admitted or self._allow_permuted):
-            refusals.require_ascending(self._family, self._dims)
-        if not self._admitted and self._identity[0].is_new_root(self._family.layout):
-            clear_dtensor_caches()  # They would label this mesh's results with the other root's.
-        self._admitted = True
+                dim.group.check_healthy()
+        if not (self._passed_torch_checks or self._allow_permuted):
+            torch_checks.require_ascending(self._family, self._dims)
+        if not self._passed_torch_checks and self._identity[0].is_new_root(self._family.layout):
+            # Cached results would carry the equal mesh of the other root.
+            clear_dtensor_caches()
+        self._passed_torch_checks = True
 
-    def _admitted_root(self) -> Self | None:
-        """What torch does with a view is not refused for the sake of the root's other groups."""
+    def _root_for_torch(self) -> Self | None:
+        """The root to show to torch. Its unsorted groups must not get a valid view rejected."""
         root = self._root
-        if root and any(refusals.unsorted_group(self._family, axis) for axis in root._axes):
+        if root and any(torch_checks.unsorted_group(self._family, axis) for axis in root._axes):
             return root._new_view(root._dims, allow_permuted=True)
         return root
 
-    def _claim_dimensions(self) -> None:
-        refusals.require_no_twin(self._family, self._dims)
+    def _before_torch_concatenates(self) -> None:
+        from meshcore._mesh.twins import replace_twins
+
+        replace_twins(self._family, self._dims, self)
 
     @property
-    def _compiled_code_tie(self) -> int:
-        """Compiled code is guarded by it. Groups' names will not do: they repeat across worlds."""
-        return self._family.compiled_code_tie
+    def _compile_guard_id(self) -> int:
+        """The compiler guards on this value. It cannot use group names, which worlds share."""
+        return self._family.compile_guard_id
 
-    def _tie_compiled_code(self) -> None:
-        self._family.compiled_code_tie = self._compiled_code_tie or next(_ties)
+    def _mark_used_by_compiled_code(self) -> None:
+        if not self._family.compile_guard_id:
+            self._family.compile_guard_id = next(_compile_guard_ids)
 
     def _group_names(self) -> list[str]:
         return [dim.group.name for dim in self._dims if dim.group]
 
     @cached_property
     def _torch_tables(self) -> tuple[dict[str, Any], dict[str, Self]]:
-        """A root's groups and flattened views by name. torch adds what it derives by itself."""
+        """The root's groups and flattened views by name. torch adds entries of its own."""
         return ({}, {}) if self._root is None else self._root._torch_tables
 
     def _process_groups(self) -> dict[str, Any]:
@@ -164,29 +174,27 @@ class View(MeshAdapter):
         return table
 
     def _flattened_views(self) -> dict[str, Self]:
-        """DTensor merges collectives over these, so only those that it may use are shown."""
+        """The flattened views that DTensor may use when it merges collectives."""
         table = self._torch_tables[1]
         for name, dim in self._family.flattened.items():
-            if dim.group and (dim.group.refusal or dim.group.unused):
+            if dim.group and (dim.group.error or dim.group.unused):
                 table.pop(name, None)
-            elif not (
-                issubclass(type(table.get(name)), View)
-                or refusals.unsorted_group(self._family, dim.axis)
-            ):
+                continue
+            is_listed = issubclass(type(table.get(name)), View)
+            if not is_listed and not torch_checks.unsorted_group(self._family, dim.axis):
                 table[name] = self._new_view((dim,), allow_permuted=False)
         return table
 
     def _flattened_as(self, name: str | None) -> Self | None:
-        """torch knows a flattened dimension again by its ranks, whatever it was made from."""
+        """The flattened view `name`, if it has this mesh's ranks. torch compares only those."""
         known = self._family.flattened.get(name or "")
         same = known is not None and known.axis == strides.concatenate(self._axes)
         return self._view((known,)) if known and same else None
 
-    def _joined(self, others: Sequence[Self]) -> Self:
+    def _concatenated_with(self, others: Sequence[Self]) -> Self:
         return self._view(views.concatenate([(m._family, m._dims) for m in (self, *others)]))
 
-    def _siblings(self, name: str) -> list[Self]:
+    def _all_submeshes_along(self, name: str) -> list[Self]:
         dim, root = views.find(self._family, self._dims, name), self._family.layout
-        starts = sorted({strides.origin([dim.axis], position) for position in range(root.size())})
-        lines = (root._along(dim.axis, start) for start in starts)
-        return [self._rerooted(Layout([len(line)], [name], line), (dim,)) for line in lines]
+        groups = (root._along(dim.axis, start) for start in strides.origins(dim.axis, root.size()))
+        return [self._rerooted(Layout([len(ranks)], [name], ranks), (dim,)) for ranks in groups]

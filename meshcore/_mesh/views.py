@@ -1,4 +1,4 @@
-"""Deriving a view's dimensions from a mesh's: slices, flattening, unflattening, and CPU groups."""
+"""Derives views and their groups from a mesh: slices, flatten, unflatten and CPU groups."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from meshcore._layout import shapes, strides
 from meshcore._layout.layout import Dim, Layout
 from meshcore._mesh.family import Dimension, Family, describe_ranks
 from meshcore._plugins.choice import BackendArgument, Choice, merge, per_dimension
-from meshcore._util.wording import quoted
+from meshcore._util.formatting import format_quoted
 from meshcore._world import devices
 from meshcore.backend import NativeBackend, Options
 from meshcore.errors import BackendUnavailableError, MeshError
@@ -25,6 +25,7 @@ def flattened_within(family: Family, dims: Dims) -> dict[str, Dimension]:
 
 
 def find(family: Family, dims: Dims, wanted: Dim) -> Dimension:
+    """The dimension with this name or index. A name may be that of a flattened dimension."""
     if not isinstance(wanted, str):
         return dims[shapes.dimension_index(wanted, [d.name for d in dims if d.name], len(dims))]
     for dim in dims:
@@ -33,39 +34,40 @@ def find(family: Family, dims: Dims, wanted: Dim) -> Dimension:
     flattened = flattened_within(family, dims)
     if wanted not in flattened:
         names = [dim.name for dim in dims if dim.name]
-        shapes.dimension_index(wanted, list(dict.fromkeys([*names, *flattened])), len(dims))
+        raise shapes.no_dimension_error(wanted, [*dict.fromkeys([*names, *flattened])], len(dims))
     return flattened[wanted]
 
 
 def select(family: Family, dims: Dims, wanted: Sequence[Dim]) -> Dims:
     chosen = tuple([find(family, dims, name) for name in wanted])
     if len(chosen) > 1:
-        # Names count too, so that what is refused does not depend on which sizes happen to be 1.
+        # Compare names too, since a dimension of size 1 never overlaps another by its strides.
         parts = [part or id(dim) for dim in chosen for part in dim.parts]
         if len(set(parts)) < len(parts) or not strides.independent(dim.axis for dim in chosen):
-            raise _overlap(wanted, chosen, dims)
+            raise _overlap_error(wanted, chosen, dims)
     return chosen
 
 
-def _overlap(wanted: Sequence[Dim], chosen: Dims, dims: Dims) -> MeshError:
-    valid = quoted(dim.name or index for index, dim in enumerate(dims))
+def _overlap_error(wanted: Sequence[Dim], chosen: Dims, dims: Dims) -> MeshError:
+    valid = format_quoted(dim.name or index for index, dim in enumerate(dims))
     for (i, first), (j, second) in combinations(enumerate(chosen), 2):
         if first is second:
             return MeshError(f"{tuple(wanted)} repeats {wanted[j]!r}. Take each once, of: {valid}.")
         shared = set(first.parts) & set(second.parts) - {None}
         if shared or not strides.independent([first.axis, second.axis]):
             return MeshError(
-                f"The dimensions {wanted[i]!r} and {wanted[j]!r} overlap, so they span no grid. "
+                f"The dimensions {wanted[i]!r} and {wanted[j]!r} overlap, so they form no grid. "
                 f"Leave one out. The mesh's own dimensions are {valid}."
             )
     return MeshError(f"The dimensions {tuple(wanted)} overlap. The mesh's own are {valid}.")
 
 
 def members_along(family: Family, axis: strides.Axis) -> tuple[int, ...] | None:
+    """The ranks of this rank's group along `axis`, or None if this rank is not in the mesh."""
     position = family.layout._position(family.world.rank)
-    return (
-        None if position is None else family.layout._along(axis, strides.origin([axis], position))
-    )
+    if position is None:
+        return None
+    return family.layout._along(axis, strides.origin([axis], position))
 
 
 def _joint_name(dims: Dims) -> str | None:
@@ -92,15 +94,15 @@ def flatten(family: Family, dims: Dims, name: str | None, backend: BackendArgume
         )
         if (known.axis, known.parts) == (axis, parts) and not other_backend:
             return known
+        backend_note = ", with another backend" if other_backend else ""
         raise MeshError(
-            f"{name!r} already stands for {quoted(known.parts)} flattened"
-            f"{', with another backend' if other_backend else ''}. "
-            f"Choose a name other than {quoted(_taken_names(family))}."
+            f"{name!r} already names {format_quoted(known.parts)} flattened{backend_note}. "
+            f"Choose a name other than {format_quoted(_taken_names(family))}."
         )
     if name in _taken_names(family):
         raise MeshError(
             f"{name!r} is already a dimension of this mesh. "
-            f"Choose a name other than {quoted(_taken_names(family))}."
+            f"Choose a name other than {format_quoted(_taken_names(family))}."
         )
     members = members_along(family, axis)
     group = None
@@ -120,7 +122,7 @@ def _taken_names(family: Family) -> list[str]:
 
 
 def group_over(family: Family, dims: Dims, name: str | None = None) -> Group:
-    """The group along `dims`, on a rank that is in the mesh. It is real even if they are fake."""
+    """The group along `dims`, which is real even if they are fake. The rank must be a member."""
     if len(dims) == 1 and dims[0].group and not dims[0].group.unused:
         if name is not None:
             dims[0].group.add_label(f"dimension {name!r}")
@@ -138,8 +140,10 @@ def group_over(family: Family, dims: Dims, name: str | None = None) -> Group:
 def cpu_group_over(family: Family, dims: Dims, *, share: bool) -> Group:
     choice = _inherited(family, dims)
     groups = family.world.groups
-    own = [dims[0].group.backend] if len(dims) == 1 and dims[0].group else None
-    own = own or groups.candidates(choice, family.device.type)
+    if len(dims) == 1 and dims[0].group:
+        own = [dims[0].group.backend]
+    else:
+        own = groups.candidates(choice, family.device.type)
     serves_cpu = all("cpu" in backend.device_types for backend in own)
     if share and serves_cpu:
         return group_over(family, dims)
@@ -148,7 +152,10 @@ def cpu_group_over(family: Family, dims: Dims, *, share: bool) -> Group:
         return family.on_demand[key][1]
 
     if not (serves_cpu and all(isinstance(backend, NativeBackend) for backend in own)):
-        choice = Choice(None, Options(timeout=choice.timeout))
+        timeout = choice.timeout
+        if timeout == family.world.choice_for(family.device.type).timeout:
+            timeout = family.world.choice_for("cpu").timeout  # torch's default is longer there.
+        choice = Choice(None, Options(timeout=timeout))
     choice = Choice(choice.name, dataclasses.replace(choice.options, share=share))
     if not share and not any(
         isinstance(b, NativeBackend) for b in groups.candidates(choice, "cpu")
@@ -183,7 +190,9 @@ def unflatten(
     if any(dim.name is None for dim in others):
         raise MeshError("A mesh's dimensions are all named or all unnamed. Pass mesh_dim_names.")
     new_names = shapes.as_names(() if names is None else names, len(shape)) or ()
-    Layout([1] * (len(others) + len(shape)), [*(str(dim.name) for dim in others), *new_names])
+    all_names = [*(dim.name for dim in others), *new_names]
+    shapes.as_names(all_names, len(all_names))  # The new names must differ from the other ones,
+    shapes.as_shape([1] * len(all_names))  # and there must not be too many dimensions.
     axes = strides.divide(whole.axis, shape)
     if axes is None:
         raise MeshError(
@@ -201,8 +210,9 @@ def unflatten(
             family.request(members_along(family, axis) or (), choice, name)
             for name, axis, choice in zip(new_names, axes, choices, strict=True)
         ]
-        purpose, all_open = "unflattening a dimension", all(map(world.groups.has, requests))
-        with world.collective(members, purpose, timeout, claims, only_finds=all_open) as agreement:
+        purpose = "unflattening a dimension"
+        all_open = all(map(world.groups.has, requests))
+        with world.collective(members, purpose, timeout, claims, all_open=all_open) as agreement:
             groups = [world.groups.open(agreement, f"dim{i}", r) for i, r in enumerate(requests)]
     family.on_demand |= {g: (axis, g) for axis, g in zip(axes, groups, strict=True) if g}
     pieces = [
@@ -224,7 +234,7 @@ def concatenate(parts: Sequence[tuple[Family, Dims]]) -> Dims:
         )
     names = shapes.as_names([dim.name for dim in dims], len(dims)) or ()
     if not strides.independent(dim.axis for dim in dims):
-        raise _overlap(names, dims, family.dims)
+        raise _overlap_error(names, dims, family.dims)
     family.add_derived(dims)
     return dims
 

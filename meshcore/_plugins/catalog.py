@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from meshcore._plugins.registry import CORE_DISTRIBUTION, Offer, registry
+from meshcore._util.formatting import format_error, format_quoted
 from meshcore._util.signals import reraise_from_signal_handler
-from meshcore._util.wording import name_error, quoted
 from meshcore.backend import Backend, NativeBackend
 from meshcore.errors import BackendUnavailableError, MeshError
 
@@ -18,28 +18,27 @@ _OUR_PLUGINS = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu", "mpi": None, "shm"
 class BackendInfo:
     name: str
     available: bool
-    #: Why it is unavailable, and the cure. None if it is available.
+    #: Why the backend is unavailable, and how to fix that. None if it is available.
     reason: str | None
     distribution: str
 
 
-def _reason(offer: Offer) -> str | None:
+def _unavailable_reason(offer: Offer) -> str | None:
     if offer.backend is None:
-        return offer.flaw
+        return offer.problem
     try:
         return offer.backend.unavailable_reason() or None
     except Exception as error:
         reraise_from_signal_handler(error)
-        return f"its availability check failed ({name_error(error)})"
+        return f"its availability check failed ({format_error(error)})"
 
 
 def list_backends() -> list[BackendInfo]:
     """Every installed backend, sorted by name. This imports the plugins, and connects nothing."""
-    infos = [
-        BackendInfo(offer.name, reason is None, reason, offer.distribution)
-        for offer in registry().offers
-        for reason in [_reason(offer)]
-    ]
+    infos = []
+    for offer in registry().offers:
+        reason = _unavailable_reason(offer)
+        infos.append(BackendInfo(offer.name, reason is None, reason, offer.distribution))
     return sorted(infos, key=lambda info: (info.name, not info.available, info.distribution))
 
 
@@ -70,7 +69,8 @@ def usable_backends(device_type: str) -> list[Backend]:
     return [
         backend
         for backend in installed_backends()
-        if device_type in backend.device_types and not _reason(Offer(backend.name, "", backend))
+        if device_type in backend.device_types
+        and not _unavailable_reason(Offer(backend.name, "", backend))
     ]
 
 
@@ -81,7 +81,7 @@ def as_backend_name(name: object) -> str:
 
 
 def names_by_device(name: str) -> dict[str, str]:
-    """Reads torch's form "cpu:gloo,cuda:nccl". A plain name gives nothing."""
+    """Parse torch's form "cpu:gloo,cuda:nccl". A plain name gives an empty dict."""
     if ":" not in name:
         return {}
     pairs = [[word.strip() for word in pair.split(":")] for pair in name.split(",")]
@@ -99,12 +99,12 @@ def names_by_device(name: str) -> dict[str, str]:
 
 
 def name_on(name: str | None, device_type: str) -> str | None:
-    """The part of the user's choice that is for this device type, if it has one."""
+    """The backend that `name` gives for this device type, or else `name` unchanged."""
     return name and names_by_device(name).get(device_type, name)
 
 
 def cpu_side(name: str | None, device_type: str) -> NativeBackend | None:
-    """The second backend of an accelerator's group, if the user's choice has one."""
+    """The separate backend for CPU tensors in an accelerator's group, if `name` gives one."""
     names = names_by_device(name or "")
     if "cpu" not in names or names.get(device_type) == names["cpu"]:
         return None
@@ -112,40 +112,41 @@ def cpu_side(name: str | None, device_type: str) -> NativeBackend | None:
 
 
 def get_backend(name: str) -> Backend:
-    """The usable backend called `name`, or a `BackendUnavailableError` that says why not."""
+    """Return the backend called `name`. Raise `BackendUnavailableError` if it is not usable."""
     name = as_backend_name(name)
     for offer in registry().offers:
-        if offer.name == name and offer.backend and not _reason(offer):
+        if offer.name == name and offer.backend and not _unavailable_reason(offer):
             return offer.backend
-    raise BackendUnavailableError(f"The backend {_why_not(name)}\n{_usable_here()}")
+    raise BackendUnavailableError(f"The backend {_explain_unavailable(name)}\n{_describe_usable()}")
 
 
 def startable_backend(name: str) -> Backend:
-    """As `get_backend`. One with its own launcher is unavailable here, but usable under that."""
+    """Like `get_backend`, but also accepts a backend that works only under its own launcher."""
     for backend in installed_backends():
         if backend.name == as_backend_name(name) and backend.launcher_command(1):
             return backend
     return get_backend(name)
 
 
-def _why_not(name: str) -> str:
+def _explain_unavailable(name: str) -> str:
     offers = sorted((o for o in registry().offers if o.name == name), key=lambda o: not o.backend)
     if offers:
-        reason = str(_reason(offers[0])).rstrip(".")
+        reason = str(_unavailable_reason(offers[0])).rstrip(".")
         return f"{name!r} is unavailable: {reason}."
     if name in _OUR_PLUGINS:
         return f"{name!r} is unavailable: {_not_installed(name)}"
     return f"{name!r} is unknown: no installed plugin has that name."
 
 
-def _usable_here() -> str:
+def _describe_usable() -> str:
     usable = (info.name for info in list_backends() if info.available and info.name != "fake")
-    return f"Usable here: {quoted(usable)}."
+    return f"Usable here: {format_quoted(usable)}."
 
 
 def candidates(name: str | None, device_type: str) -> list[Backend]:
     """The backends that may serve a group, best first. `name` is the user's choice, if any."""
-    if (name := name_on(name, device_type)) is None:
+    name = name_on(name, device_type)
+    if name is None:
         if found := automatic_backends(device_type):
             return found
         raise none_usable(device_type, "this mesh")
@@ -161,18 +162,19 @@ def candidates(name: str | None, device_type: str) -> list[Backend]:
         )
     if device_type not in backend.device_types:
         raise BackendUnavailableError(
-            f"The backend {backend.name!r} serves {quoted(backend.device_types)}, "
+            f"The backend {backend.name!r} serves {format_quoted(backend.device_types)}, "
             f"not {device_type!r}. Change the device type, or leave the backend out."
         )
     return [backend]
 
 
 def why_no_candidates(name: str | None, device_type: str) -> str:
-    """In one line, to set beside what other ranks have."""
-    if (name := name_on(name, device_type)) is None:
-        return " ".join(["none is usable.", *_reasons(device_type)])
+    """Why `candidates` fails, in one line, for an error that lists each rank's backends."""
+    name = name_on(name, device_type)
+    if name is None:
+        return " ".join(["none is usable.", *_reasons_by_backend(device_type)])
     usable = any(info.available for info in list_backends() if info.name == name)
-    return f"{name!r}, which cannot serve {device_type!r}" if usable else _why_not(name)
+    return f"{name!r}, which cannot serve {device_type!r}" if usable else _explain_unavailable(name)
 
 
 def none_usable(
@@ -180,11 +182,11 @@ def none_usable(
 ) -> BackendUnavailableError:
     """The error for when nothing serves `device_type`, with each candidate's reason."""
     headline = f"No usable backend serves {purpose} on {device_type!r}."
-    reasons = [f"  {reason}" for reason in _reasons(device_type)]
-    return BackendUnavailableError("\n".join([headline, *objections, *reasons, _usable_here()]))
+    reasons = [f"  {reason}" for reason in _reasons_by_backend(device_type)]
+    return BackendUnavailableError("\n".join([headline, *objections, *reasons, _describe_usable()]))
 
 
-def _reasons(device_type: str) -> Iterator[str]:
+def _reasons_by_backend(device_type: str) -> Iterator[str]:
     usable = {backend.name: backend for backend in usable_backends(device_type)}
     names = {name for name, usual_type in _OUR_PLUGINS.items() if usual_type == device_type}
     names |= {
@@ -195,23 +197,23 @@ def _reasons(device_type: str) -> Iterator[str]:
     }
     for name in sorted(names):
         if name not in usable:
-            yield _why_not(name)
+            yield _explain_unavailable(name)
         elif device_type in usable[name].named_only_device_types:
             yield f"{name!r} serves {device_type!r} only when named: backend={name!r}."
 
 
 def automatic_types(backend: Backend) -> list[str]:
-    """The device types that it serves without being named."""
+    """The device types for which `backend` may be chosen automatically."""
     return [kind for kind in backend.device_types if kind not in backend.named_only_device_types]
 
 
 def automatic_backends(device_type: str) -> list[Backend]:
-    """The usable backends that serve `device_type` without being named, best first."""
+    """The usable backends that may be chosen automatically for `device_type`, best first."""
     return [b for b in usable_backends(device_type) if device_type in automatic_types(b)]
 
 
 def known_device_types() -> list[str]:
-    """The device types that an installed plugin, or one of ours, is the usual choice for."""
+    """The device types that have an automatic backend, among installed plugins and our own."""
     types = {device_type for device_type in _OUR_PLUGINS.values() if device_type}
     for backend in installed_backends():
         types.update(automatic_types(backend))

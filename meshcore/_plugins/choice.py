@@ -1,4 +1,4 @@
-"""`Choice`: what the user asked of a group's backend, in one normal form."""
+"""`Choice`: the backend and options that the user requested for a group, normalized."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ class Choice:
 
     name: str | None
     options: Options
-    #: Only for a dimension that was overridden as "fake": what it would have had.
+    #: For a dimension that was overridden as "fake", the choice that it would otherwise have.
     real: "Choice | None" = None
 
     @property
@@ -33,7 +33,7 @@ class Choice:
         return Choice(self.name, dataclasses.replace(self.options, timeout=timeout), self.real)
 
     def overridden(self, argument: BackendArgument) -> "Choice":
-        """This choice, changed by a `backend` argument. What that leaves unsaid is inherited."""
+        """Apply a `backend` argument. Whatever the argument does not set is inherited."""
         if argument is None:
             return self
         name, options = read_backend_argument(argument)
@@ -44,7 +44,7 @@ class Choice:
         return Choice(name, options).timed(timeout)
 
     def for_dimension(self, argument: BackendArgument) -> "Choice":
-        """As `overridden`, for one dimension, which unlike a whole mesh may be fake."""
+        """Like `overridden`, for one dimension. A dimension may be fake, but a mesh may not."""
         choice = self.overridden(argument)
         return Choice("fake", choice.options, self) if choice.name == "fake" else choice
 
@@ -56,7 +56,7 @@ class Choice:
 
 
 def describe_options(options: Options) -> str:
-    """The same text on every rank whose options are equal."""
+    """The options that differ from the defaults. Equal options give the same text."""
     values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     values["timeout"] = f"{as_timeout(options.timeout).total_seconds():g}"
     defaults = {field.name: field.default for field in dataclasses.fields(options)}
@@ -64,9 +64,10 @@ def describe_options(options: Options) -> str:
 
 
 def merge(choices: Iterable[Choice], default: Choice) -> Choice:
-    """The choice for a flattened group: the common one, else `default`; the longest timeout.
+    """The choice for a flattened group: the dimensions' common one, or else `default`.
 
-    Fake dimensions count only if all are fake, and then as what they would have had.
+    It gets the longest of their timeouts. Fake dimensions are ignored, unless all are fake: then
+    their `real` choices are used.
     """
     choices = list(choices)
     choices = [c for c in choices if not c.real] or [c.real for c in choices if c.real]
@@ -81,8 +82,11 @@ def per_dimension(
     """Each dimension's choice, given a `backend_override` argument."""
     if overrides is None:
         return [default] * ndim
-    pairs = isinstance(overrides, tuple) and all(isinstance(entry, tuple) for entry in overrides)
-    if isinstance(overrides, tuple) and pairs and len(overrides) == ndim:  # As torch's class takes.
+    if (
+        isinstance(overrides, tuple)
+        and len(overrides) == ndim
+        and all(isinstance(entry, tuple) for entry in overrides)
+    ):  # torch's class takes one (name, options) pair for each dimension.
         overrides = dict(enumerate(overrides))
     if not isinstance(overrides, Mapping):
         raise MeshError(
@@ -101,8 +105,10 @@ def per_dimension(
 def read_backend_argument(argument: BackendArgument) -> tuple[str | None, Options]:
     if isinstance(argument, tuple | list) and len(argument) == 2:
         name, given = argument
+    elif isinstance(argument, str):
+        name, given = argument, None
     else:
-        name, given = (argument, None) if isinstance(argument, str) else (None, argument)
+        name, given = None, argument
     if name is not None:
         name = catalog.as_backend_name(name)
         if by_device := catalog.names_by_device(name):
@@ -111,14 +117,16 @@ def read_backend_argument(argument: BackendArgument) -> tuple[str | None, Option
     installed = catalog.installed_backends()
     if type(options) is Options:
         named = [backend for backend in installed if backend.name == name]
-        return name, Choice(name, options).options_for(named[0]) if named else options
+        if named:
+            options = Choice(name, options).options_for(named[0])
+        return name, options
     owners = [
         backend.name
         for kind in type(options).__mro__  # The closest class first.
         for backend in installed
-        if backend.options_class is kind is not Options
+        if kind is not Options and backend.options_class is kind
     ]
-    # A name that is not installed is reported later, when the ranks have compared notes.
+    # A name that is not installed is reported later, when the ranks compare their backends.
     if name in owners or (name and all(backend.name != name for backend in installed)):
         return name, options
     if name is None and owners:
@@ -131,7 +139,7 @@ def read_backend_argument(argument: BackendArgument) -> tuple[str | None, Option
 
 
 def _read_for_devices(names: dict[str, str], given: object) -> tuple[str, Options]:
-    """The options are for the accelerator's backend."""
+    """Read a name such as "cpu:gloo,cuda:nccl". The options go to the accelerator's backend."""
     main = max(names, key=lambda kind: kind != "cpu")
     name = ",".join(f"{kind}:{names[kind]}" for kind in sorted(names))
     return name, read_backend_argument((names[main], given))[1]

@@ -1,4 +1,4 @@
-"""Loads plugins, each in isolation, and keeps what they offer or why they could not."""
+"""Loads plugins, and records their backends and launchers. A broken plugin affects no other."""
 
 import importlib
 import re
@@ -12,40 +12,46 @@ import importlib_metadata
 import pluggy
 
 from meshcore._plugins import hooks
+from meshcore._util.formatting import format_error
 from meshcore._util.signals import reraise_from_signal_handler
-from meshcore._util.wording import name_error
 from meshcore.backend import CONTRACT_VERSION, Backend, Options
 from meshcore.errors import MeshError
 
 CORE_DISTRIBUTION = "torch-meshcore"
 _ENTRY_POINT_GROUP = "meshcore.plugins"
+_WORLD_HOOKS_GROUP = "meshcore.world_hooks"
 _BUILT_IN_PLUGIN = "meshcore._comm.builtin_backends"
 
 
 @dataclass(frozen=True)
 class Offer:
-    """A backend that a plugin offers, or with `flaw` set, tried to."""
+    """A plugin's backend. If it could not be loaded, `backend` is None and `problem` says why."""
 
     name: str
     distribution: str
     backend: Backend | None = None
-    flaw: str | None = None
+    problem: str | None = None
 
 
 class Registry:
     def __init__(self) -> None:
         self.offers: list[Offer] = []
         self.launchers: list[Any] = []
+        #: Entry points of functions that are called before the default world is made.
+        self.world_hooks: list[importlib_metadata.EntryPoint] = []
         self._manager = pluggy.PluginManager(hooks.PROJECT)
         self._manager.add_hookspecs(hooks)
 
     def discover(self) -> None:
         self._load("core", CORE_DISTRIBUTION, partial(importlib.import_module, _BUILT_IN_PLUGIN))
+        entries = importlib_metadata.entry_points()
+        self.world_hooks = [entry for entry in entries if entry.group == _WORLD_HOOKS_GROUP]
         found = [
             (entry.dist.name if entry.dist else entry.module, entry)
-            for entry in importlib_metadata.entry_points(group=_ENTRY_POINT_GROUP)
+            for entry in entries
+            if entry.group == _ENTRY_POINT_GROUP
         ]
-        # Every rank must settle a contested name alike, whatever order its disk lists files in.
+        # If two plugins use one name, every rank must pick the same one, whatever the disk's order.
         found.sort(key=lambda pair: (not pair[0].startswith(CORE_DISTRIBUTION), pair[0]))
         for distribution, entry in found:
             self._load(entry.name, distribution, entry.load)
@@ -55,8 +61,8 @@ class Registry:
             self.add(load(), distribution)
         except (Exception, SystemExit) as error:
             reraise_from_signal_handler(error)
-            flaw = f"its plugin failed to load ({name_error(error)}). Reinstall {distribution}"
-            self.offers.append(Offer(name.lower(), distribution, flaw=flaw))
+            problem = f"its plugin failed to load ({format_error(error)}). Reinstall {distribution}"
+            self.offers.append(Offer(name.lower(), distribution, problem=problem))
 
     def add(self, plugin: object, distribution: str) -> None:
         if self._manager.is_registered(plugin):
@@ -66,17 +72,19 @@ class Registry:
             self._manager.check_pending()
             if not self._manager.get_hookcallers(plugin):
                 raise MeshError("it has no function marked @meshcore.hookimpl")
-            offers = [self._offer(b, distribution) for b in self._ask(plugin, "meshcore_backends")]
-            launchers = self._ask(plugin, "meshcore_launchers")
+            offers = [
+                self._offer(b, distribution) for b in self._call_hook(plugin, "meshcore_backends")
+            ]
+            launchers = self._call_hook(plugin, "meshcore_launchers")
         except BaseException:
             if self._manager.is_registered(plugin):
                 self._manager.unregister(plugin)
             raise
         for offer in offers:
-            self.offers.append(self._unless_taken(offer))
+            self.offers.append(self._check_name_is_free(offer))
         self.launchers += launchers
 
-    def _ask(self, plugin: object, hook: str) -> list[Any]:
+    def _call_hook(self, plugin: object, hook: str) -> list[Any]:
         others = [other for other in self._manager.get_plugins() if other is not plugin]
         answers = self._manager.subset_hook_caller(hook, others)()
         return [item for answer in answers for item in answer]
@@ -91,22 +99,22 @@ class Registry:
                 f"{type(backend).__name__}.name must be lower-case letters, digits and "
                 f"underscores, got {name!r}"
             )
-        if flaw := _contract_flaw(backend):
-            return Offer(name, distribution, flaw=flaw)
+        if problem := _contract_problem(backend):
+            return Offer(name, distribution, problem=problem)
         return Offer(name, distribution, backend)
 
-    def _unless_taken(self, offer: Offer) -> Offer:
+    def _check_name_is_free(self, offer: Offer) -> Offer:
         for holder in self.offers:
             if holder.backend and offer.backend and holder.name == offer.name:
-                flaw = (
+                problem = (
                     f"{offer.distribution} claims the name {offer.name!r}, which "
                     f"{holder.distribution} already has. Uninstall one of the two"
                 )
-                return Offer(offer.name, offer.distribution, flaw=flaw)
+                return Offer(offer.name, offer.distribution, problem=problem)
         return offer
 
 
-def _contract_flaw(backend: Backend) -> str | None:
+def _contract_problem(backend: Backend) -> str | None:
     if backend.contract_version != CONTRACT_VERSION:
         return (
             f"it was written for contract version {backend.contract_version}, and this meshcore "
@@ -135,7 +143,7 @@ def registry() -> Registry:
             try:
                 _registry.discover()
             except BaseException:
-                _registry = None  # Cut short, as by a signal. The next call starts again.
+                _registry = None  # A signal may have interrupted it. The next call starts again.
                 raise
         return _registry
 

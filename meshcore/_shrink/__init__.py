@@ -1,7 +1,9 @@
-"""Finding out which ranks go on after a fault. It needs no world, and outlives the world's store.
+"""Decides which ranks go on after a fault. It needs neither a world nor the world's store.
 
-The ranks that call `shrink` vote on the TCPStore of one candidate, which decides. A rank may move
-its vote to a later candidate, so two may decide. But a decision makes a world only once all who
-voted for it have confirmed it on the new world's store, and each rank confirms one at most. Since
-every decision needs a majority, at most one becomes a world.
+The ranks that call `shrink` send their votes to one candidate, the coordinator, which decides. A
+rank may move on to a later candidate, so two may decide. But a decision becomes a world only when
+all its voters have confirmed it, a rank confirms only one, and each decision needs a majority.
+tests/models/election.pml checks that at most one world results.
+
+Every world loads `enrolment` and what that imports. The rest is loaded when a shrink begins.
 """

@@ -1,140 +1,155 @@
-"""`Ballot`: a candidate's thread, which counts the votes on its store and looks for the rest."""
+"""`Ballot`: one attempt's coordinator, which counts the votes and probes the missing ranks."""
 
 import contextlib
-import threading
-import time
-from typing import TYPE_CHECKING
+import queue
+from collections.abc import Iterable
+from dataclasses import replace
 
-from meshcore._control.codec import decode, encode
-from meshcore._control.identity import RankSet
-from meshcore._control.proposals import Decision
-from meshcore._control.server import HostedStore
-from meshcore._shrink.questions import Absence, Answer, Dismissal, Notice, Question
-from meshcore._shrink.roster import Outcome, Reason, renumbered
-from meshcore._shrink.tally import Tally, Vote
-from meshcore._torch.store_socket import StoreSocket
-from meshcore._util.deadline import Deadline
-from meshcore._util.wording import name_ranks
+from meshcore._shrink.membership import Membership
+from meshcore._shrink.messages import Answer, Exclusion, Notice, Question, Vote
+from meshcore._shrink.outcome import Reason, renumbered
+from meshcore._shrink.peers import Reply
+from meshcore._shrink.tally import Tally
+from meshcore._store.identity import RankSet
+from meshcore._store.liveness import Liveness
+from meshcore._store.proposals import ErrorRecord
+from meshcore._util.deadline import REAL_CLOCK, Clock, Deadline
+from meshcore._util.formatting import format_ranks
+from meshcore._util.timeouts import TIMEOUTS
 from meshcore.errors import CommError
 
-if TYPE_CHECKING:
-    from meshcore._shrink.membership import Membership
-
-#: Seconds before ranks are thrown out of their calls. With no fault, these are about to end well.
-GRACE_FOR_CALLS = 1.0
-_GRACE_AFTER_DEATH = 0.1
-#: For a rank that is asked whether it lives.
-ANSWER_TIME = 1.0
 # Each probe of a frozen rank stays in its listener's backlog, which must not fill up.
-_LONGEST_PAUSE = 10.0
+_MAX_PROBE_INTERVAL = 10.0
 
 
 class Ballot:
-    def __init__(self, membership: "Membership", attempt: int, host: HostedStore) -> None:
-        self.attempt, self.port = attempt, host.port
-        self.ended = threading.Event()
-        self._membership, self._host = membership, host
-        self._peers, longest_call = membership.participant.peers, membership.participant.seconds
-        outsiders = membership.unconfirmed.outsiders if membership.unconfirmed else 0
-        self._tally = Tally(membership.contacts, outsiders, longest_call)
-        self._taken, self._unwritten = 0, list[int]()
+    """`answer` runs on the listener's thread, and `run` on a thread of its own."""
+
+    def __init__(self, membership: Membership, attempt: int, clock: Clock = REAL_CLOCK) -> None:
+        self.membership, self.attempt = membership, attempt
+        self._shared, self._clock = membership.shared, clock
+        unconfirmed = membership.unconfirmed
+        outsiders = unconfirmed.outsiders if unconfirmed else 0
+        self._tally = Tally(membership.contacts, outsiders, self._shared.endpoint.seconds)
+        self._new_votes: queue.SimpleQueue[Vote] = queue.SimpleQueue()
+        #: The ranks that have voted, and those of them that have been given the decision.
+        self._voters: set[int] = set()
+        self._informed: set[int] = set()
+        self._error: ErrorRecord | None = None
+        self._has_ended = False
+
+    def answer(self, vote: Vote, answer: Answer) -> Answer:
+        """Take the vote, unless it is a repeat, and add this ballot's state to `answer`."""
+        if vote.rank not in self._voters:
+            self._voters.add(vote.rank)
+            self._new_votes.put(vote)
+        has_ended = self._has_ended  # It is set last, so it must be read first.
+        outcome = self.membership.outcome
+        error = self._error if vote.rank in self._tally.votes else None
+        if not (outcome or error):
+            return replace(answer, is_counting=not has_ended)
+        self._informed.add(vote.rank)
+        answer = replace(answer, outcome=outcome, error=error)
+        if outcome and not self.membership.roster.is_candidate(vote.rank):
+            contacts = self.membership.contacts
+            voter = contacts[vote.rank]
+            candidates = {(c.address, c.port) for c in outcome.successor.candidates}
+            if (voter.address, voter.port) in candidates:
+                return replace(answer, contacts=tuple(renumbered(contacts, outcome.survivors())))
+        return answer
 
     def run(self) -> None:
-        membership = self._membership
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._host.close)
-            stack.callback(self.ended.set)
-            store = membership.connect_to_ballot(self.attempt, self.port)
-            stack.callback(store.close)
-            if decision := self._decide(store):
-                self._publish(store, decision)
+        try:
+            if self._await_votes():
+                self._decide()
+        finally:
+            self._has_ended = True
+        if self.membership.outcome or self._error:
+            self._publish()
 
     def _is_open(self) -> bool:
-        membership, participant = self._membership, self._membership.participant
-        superseded = membership.attempt != self.attempt
-        return not (superseded or membership.outcome or participant.dismissal or participant.closed)
+        if self.membership.attempt != self.attempt or self.membership.outcome:
+            return False
+        return not (self._shared.exclusion or self._shared.is_closed)
 
-    def _decide(self, store: StoreSocket) -> Decision[Outcome] | None:
-        """None if a later ballot has begun. The outcome may be one that another ballot found."""
-        membership, tally = self._membership, self._tally
-        idle = Deadline(membership.participant.seconds)
-        while not self._count(store) and self._is_open():  # Whoever opened it may have moved on.
-            _pause(idle)
-        waited, next_probe = Deadline(tally.seconds), 0.0
+    def _await_votes(self) -> bool:
+        """Returns False if the ballot was closed first, as by a later attempt."""
+        tally, now = self._tally, self._clock.now
+        self._count_votes(self.membership.answer_timeout)
+        waited, next_probe = Deadline(tally.seconds, self._clock), 0.0
         while self._is_open():
-            if waited.elapsed >= next_probe or not tally.awaited(time.monotonic()):
+            if waited.elapsed >= next_probe or not tally.awaited(now()):
                 self._probe(waited.elapsed)
-                next_probe = min(1.25 * waited.elapsed + 0.05, waited.elapsed + _LONGEST_PAUSE)
-                self._count(store)
-                if not tally.awaited(time.monotonic()):
-                    return self._conclude()
-            waited.log_waiting(lambda: f"for {name_ranks(tally.needed())} to call shrink")
-            _pause(waited)
-            self._count(store)
-        return self._adopted()
+                interval = min(0.05 + waited.elapsed / 4, _MAX_PROBE_INTERVAL)
+                next_probe = waited.elapsed + interval
+                self._count_votes(0)
+                if not tally.awaited(now()):
+                    return True
+            waited.log_waiting(lambda: f"for {format_ranks(tally.missing())} to call shrink")
+            self._count_votes(min(0.01 + waited.elapsed / 50, 0.25))
+        return False
 
-    def _adopted(self) -> Decision[Outcome] | None:
-        outcome = self._membership.outcome
-        return Decision(outcome) if outcome else None
-
-    def _count(self, store: StoreSocket) -> int:
-        """A rank takes a number and then writes its vote, unless it dies in between."""
-        taken = store.add("votes", 0)
-        numbers = [*self._unwritten, *range(self._taken + 1, taken + 1)]
-        found = store.get_many([f"vote/{number}" for number in numbers])
-        self._taken = taken
-        self._unwritten = [number for number, raw in zip(numbers, found, strict=True) if not raw]
-        for raw in filter(None, found):
-            self._tally.add_vote(decode(raw, Vote), time.monotonic())
-        return len(self._tally.votes)
+    def _count_votes(self, seconds: float) -> None:
+        """Wait at most `seconds` for a new vote, and count all that have come."""
+        with contextlib.suppress(queue.Empty):
+            vote = self._new_votes.get(timeout=seconds)
+            while True:
+                self._tally.add_vote(vote, self._clock.now())
+                vote = self._new_votes.get_nowait()
 
     def _probe(self, elapsed: float) -> None:
-        membership, tally = self._membership, self._tally
-        notice = None
-        if elapsed >= (_GRACE_AFTER_DEATH if tally.dead else GRACE_FOR_CALLS):
-            notice = Notice(next(iter(tally.votes)), RankSet.of(tally.dead))
-        question = Question(membership.roster.id, self.attempt, notice=notice)
-        contacts = [membership.contacts[rank] for rank in tally.needed()]
-        for rank, reply in self._peers.ask_all(contacts, question, ANSWER_TIME).items():
-            if reply is Absence.DEAD:
-                tally.dead.add(rank)
-            elif isinstance(reply, Answer):
-                membership.learn(reply)
+        """After a grace period, this also tells the missing ranks to abort their calls."""
+        tally, notice = self._tally, None
+        if elapsed >= (TIMEOUTS.shrink_grace_after_death if tally.gone else TIMEOUTS.shrink_grace):
+            notice = Notice(next(iter(tally.votes)), RankSet.of(tally.gone))
+        for rank, reply in self._ask(tally.missing(), notice).items():
+            if isinstance(reply, Answer):
+                self.membership.note_answer(reply)
                 if notice:
-                    tally.add_answer(rank, time.monotonic(), waiting=reply.waiting)
+                    tally.add_answer(rank, self._clock.now(), is_waiting=reply.is_waiting)
             elif notice:
                 tally.add_silence(rank)
 
-    def _conclude(self) -> Decision[Outcome] | None:
-        membership = self._membership
-        # If this process was frozen, its voters have moved on, and its listener is about to hear.
-        own = membership.roster.candidate(self.attempt)
-        self._peers.ask(own, Question(membership.roster.id), membership.patience)
+    def _ask(self, ranks: Iterable[int], notice: Notice | None = None) -> dict[int, Reply]:
+        """Also records the ranks that are gone."""
+        membership, tally = self.membership, self._tally
+        contacts = [membership.contacts[rank] for rank in ranks]
+        question = Question(membership.roster.id, self.attempt, notice=notice)
+        replies = self._shared.peers.ask_all(contacts, question, TIMEOUTS.shrink_probe)
+        for rank, reply in replies.items():
+            if reply is Liveness.DEAD:
+                tally.dead.add(rank)
+            elif reply is Liveness.REFUSED:
+                tally.refused.add(rank)
+        # A rank sends its warning before it dies, so this must come after the proofs of death.
+        is_warned = self._shared.endpoint.local_socket.is_warned()
+        tally.can_discount_dead = membership.gets_warnings and not is_warned
+        return replies
+
+    def _decide(self) -> None:
+        membership = self.membership
+        # If this process was frozen, an exclusion may be waiting at its port. The listener reads
+        # that before it answers this question.
+        own, question = membership.contacts[membership.rank], Question(membership.roster.id)
+        self._shared.peers.ask(own, question, membership.answer_timeout)
+        # A dead excluded voter could not confirm the outcome, and no new rank watches it.
+        self._ask(self._tally.excluded_voters())
         if not self._is_open():
-            return self._adopted()
-        # A dead one could not confirm the outcome, and the new world would not notice.
-        self._tally.dead.update(membership.find_dead(self._tally.excluded_voters()))
+            return
         try:
-            outcome = self._tally.outcome()
+            membership.adopt(self._tally.outcome(), self.attempt)
         except CommError as error:
-            return Decision.failure(error)
-        membership.decide(outcome, self.attempt)
-        return self._adopted()
+            self._error = ErrorRecord.of(error)
 
-    def _publish(self, store: StoreSocket, decision: Decision[Outcome]) -> None:
-        membership, outcome = self._membership, decision.value
-        if outcome:
-            contacts = renumbered(membership.contacts, outcome.survivors())
-            store.set_many(["contacts"], encode(contacts).encode())
-        store.set_many(["decision"], encode(decision).encode())
-        for reason, ranks in (outcome.left_out if outcome else self._tally.refused()).items():
-            if reason != Reason.DEAD:
-                membership.tell(ranks, Dismissal(reason, outcome, decision.error))
-        # The store ends with this thread.
-        deadline = Deadline(membership.patience)
-        while store.add("readers", 0) < store.add("votes", 0) and deadline.remaining:
+    def _publish(self) -> None:
+        """Tell the ranks that are left out. Closing the world waits for this."""
+        membership, outcome = self.membership, self.membership.outcome
+        error = None if outcome else self._error
+        left_out = outcome.left_out if outcome else self._tally.bound_by_failure()
+        for reason, ranks in left_out.items():
+            if reason not in (Reason.DEAD, Reason.REFUSED):
+                membership.send_exclusion(ranks, Exclusion(reason, outcome, error))
+        voters = self._tally.votes.keys() - self._tally.gone
+        deadline = Deadline(membership.answer_timeout + membership.poll_interval, self._clock)
+        while deadline.remaining and not voters <= self._informed:
             deadline.back_off()
-
-
-def _pause(waited: Deadline) -> None:
-    time.sleep(min(0.002 + waited.elapsed / 50, 0.25))

@@ -1,72 +1,93 @@
-"""`Membership`: one rank's place in one roster, and what it knows of that roster's end."""
+"""`Membership`: a rank's place in one roster, and what it knows about that roster's election."""
 
 import copy
-import random
-import socket
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from meshcore._control.server import HostedStore
-from meshcore._control.store import PREFIX, poll_interval
-from meshcore._shrink.ballot import ANSWER_TIME, Ballot
-from meshcore._shrink.questions import Absence, Answer, Dismissal, Notice, Question
-from meshcore._shrink.roster import Contact, Outcome, Roster
-from meshcore._torch.store_socket import StoreSocket
-from meshcore._util.wording import name_ranks
-from meshcore.errors import CommError
+from meshcore._shrink.endpoint import Endpoint
+from meshcore._shrink.messages import Answer, Exclusion, Notice, Question
+from meshcore._shrink.outcome import Outcome
+from meshcore._shrink.peers import Peers
+from meshcore._shrink.roster import Contact, Roster
+from meshcore._store.client import poll_interval
+from meshcore._store.server import StoreServer
+from meshcore._util.deadline import Deadline
+from meshcore._util.formatting import format_ranks
+from meshcore._util.threads import ThreadPool
+from meshcore._util.timeouts import TIMEOUTS
+from meshcore.errors import CommError, LeftOutError
 
-if TYPE_CHECKING:
-    from meshcore._shrink.participant import Participant
-
-# A candidate that is silent for longer is passed over.
-_PATIENCE, _PATIENCE_PER_RANK = 2.0, 0.001
-_MOST_SAMPLED = 32
+_LONGEST_PAUSE = 0.5
 
 
 class Calls(Protocol):
-    """A world's calls, as far as a shrink knows them. Any thread may use it."""
+    """What a shrink needs to know of a world's calls. Any thread may use it."""
 
     def is_waiting(self) -> bool: ...
 
     def interrupt(self, error: CommError) -> None:
-        """Make those in flight, and all later ones, fail."""
+        """Make the calls in flight, and all later ones, fail."""
+
+
+class RankState:
+    """What a rank's successive memberships share."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint, self.peers = endpoint, Peers(endpoint)
+        self.threads = ThreadPool("shrink")
+        #: The outcome that this rank has adopted for each roster, by the roster's id.
+        self.outcomes: dict[str, Outcome] = {}
+        #: The port of the last store on this host. A new store keeps it, since users know it.
+        self.store_port = endpoint.store_port
+        #: Its rank in the last world that the user was given.
+        self.rank = endpoint.contact.rank
+        #: Once this is set, the rank takes part in no further world.
+        self.exclusion: CommError | None = None
+        self.is_shrinking = self.is_closed = False
+
+    def check_not_excluded(self) -> None:
+        if self.exclusion is not None:
+            raise copy.copy(self.exclusion)
 
 
 class Membership:
     def __init__(
-        self, participant: "Participant", roster: Roster, rank: int, contacts: list[Contact]
+        self, shared: RankState, roster: Roster, rank: int, contacts: list[Contact]
     ) -> None:
-        self.participant, self.roster, self.rank = participant, roster, rank
-        #: All ranks', on a candidate.
+        self.shared, self.roster, self.rank = shared, roster, rank
+        #: All ranks' contacts. Empty unless this rank is a candidate.
         self.contacts = contacts
-        #: The outcome that led here, until all have confirmed it.
+        #: The outcome that made this roster, until all its voters have confirmed it.
         self.unconfirmed: Outcome | None = None
-        #: The latest that this rank has heard of.
+        #: This rank's number in the roster before.
+        self.previous_rank = rank
+        #: Whether every rank on this host that goes on without this one will warn it. Only the
+        #: candidates of the last confirmed roster are known to all of them.
+        self.gets_warnings = True
+        #: The latest attempt that this rank knows of.
         self.attempt = 0
-        self.ballot: Ballot | None = None
         self.interruption: CommError | None = None
-        #: On rank 0 of a world that came of a shrink. The world takes the store over.
-        self.world_store: HostedStore | None = None
-        self.world_port: int | None = None
-        #: Seconds: for an answer, and between one rank's questions to the same other rank.
-        self.patience = _PATIENCE + _PATIENCE_PER_RANK * roster.size
-        self.interval = max(0.5, poll_interval(roster.size))
+        #: On rank 0: the previous ranks of the voters that have confirmed this roster.
+        self.confirmations: set[int] = set()
+        #: On rank 0: the new world's store until the world takes it over, and its port.
+        self.server: StoreServer | None = None
+        self.store_port: int | None = None
+        self.answer_timeout = TIMEOUTS.shrink_answer + TIMEOUTS.shrink_answer_per_rank * roster.size
+        #: The time between this rank's questions to another rank, during a long wait.
+        self.poll_interval = max(_LONGEST_PAUSE, poll_interval(roster.size))
         self._calls: Calls | None = None
         self._lock = threading.Lock()
 
     @property
     def outcome(self) -> Outcome | None:
-        return self.participant.outcomes.get(self.roster.id)
+        return self.shared.outcomes.get(self.roster.id)
 
-    @property
-    def world_prefix(self) -> str:
-        return f"{PREFIX}/shrunk/{self.roster.id}"
-
-    def host_world(self) -> None:
-        self.world_store = self.participant.host_store(self.roster.size)
-        self.world_port = self.world_store.port
+    def pause(self, waited: Deadline) -> None:
+        """Sleep between two questions to the one rank that all ranks are asking."""
+        seconds = min(0.003 + waited.elapsed / 10, _LONGEST_PAUSE)
+        waited.clock.sleep(max(seconds, poll_interval(self.roster.size)))
 
     def attach(self, calls: Calls) -> None:
         self._calls = calls
@@ -75,77 +96,86 @@ class Membership:
 
     def is_waiting(self) -> bool:
         calls = self._calls
-        return bool(calls and calls.is_waiting())
+        return calls is not None and calls.is_waiting()
 
     def interrupt(self, error: CommError) -> None:
-        """The first error stands, unless this rank is then dismissed."""
-        self.interruption = self.participant.dismissal or self.interruption or error
+        """The first error is kept, unless this rank is excluded later."""
+        self.interruption = self.shared.exclusion or self.interruption or error
         if calls := self._calls:
-            self.participant.threads.submit(partial(calls.interrupt, self.interruption))
+            self.shared.threads.submit(partial(calls.interrupt, self.interruption))
 
-    def require_uninterrupted(self) -> None:
+    def check_interrupted(self) -> None:
+        self.shared.check_not_excluded()
         if self.interruption is not None:
             raise copy.copy(self.interruption)
 
-    def hear(self, question: Question) -> None:
-        self.move_to(question.attempt)
-        if question.dismissal and question.dismissal.outcome:
-            self.decide(question.dismissal.outcome)
+    def note_question(self, question: Question) -> None:
+        self.advance_to(question.attempt)
+        if question.confirmation is not None:
+            self.confirmations.add(question.confirmation)
+        if question.exclusion and question.exclusion.outcome:
+            self.adopt(question.exclusion.outcome)
         elif question.notice:
             self.interrupt(shrink_has_begun(question.notice))
 
-    def learn(self, answer: Answer) -> None:
+    def note_answer(self, answer: Answer) -> None:
         if answer.outcome:
-            self.decide(answer.outcome)
-        elif answer.current:
-            self.move_to(answer.attempt)
+            self.adopt(answer.outcome)
+        elif answer.is_current:
+            self.advance_to(answer.attempt)
 
-    def move_to(self, attempt: int) -> None:
+    def is_confirmed(self) -> bool:
+        outcome = self.unconfirmed
+        return outcome is None or len(self.confirmations) == outcome.confirmations
+
+    def advance_to(self, attempt: int) -> None:
         with self._lock:
             self.attempt = max(self.attempt, attempt)
 
-    def decide(self, outcome: Outcome, attempt: int | None = None) -> None:
-        """The first outcome stands. That of this rank's own `attempt` counts if none is later."""
+    def adopt(self, outcome: Outcome, own_attempt: int | None = None) -> None:
+        """A rank adopts only one outcome. Its own counts only if no later attempt has begun."""
         with self._lock:
-            if self.outcome or attempt not in (None, self.attempt):
+            if self.outcome or own_attempt not in (None, self.attempt):
                 return
-            self.participant.outcomes[self.roster.id] = outcome
+            self.shared.outcomes[self.roster.id] = outcome
         if reason := outcome.reason(self.rank):
-            self.participant.dismiss(Dismissal(reason, outcome))
+            self.exclude_self(Exclusion(reason, outcome))
 
-    def tell(self, ranks: Iterable[int], dismissal: Dismissal) -> None:
-        """A frozen rank that woke after the job's end would else find all dead, and go on alone."""
+    def exclude_self(self, exclusion: Exclusion) -> None:
+        shared = self.shared
+        shared.exclusion = shared.exclusion or _as_error(exclusion, shared.rank)
+        self.interrupt(shared.exclusion)
+
+    def send_exclusion(self, ranks: Iterable[int], exclusion: Exclusion) -> None:
         contacts = [self.contacts[rank] for rank in ranks]
-        question = Question(self.roster.id, dismissal=dismissal)
-        self.participant.peers.ask_all(contacts, question, ANSWER_TIME)
-
-    def find_dead(self, ranks: Sequence[int]) -> list[int]:
-        """Only a candidate can tell. Among many ranks, it looks at a few."""
-        sample = random.Random().sample(ranks, min(len(ranks), _MOST_SAMPLED))
-        contacts = [self.contacts[rank] for rank in sample]
-        replies = self.participant.peers.ask_all(contacts, Question(self.roster.id), ANSWER_TIME)
-        return [rank for rank, reply in replies.items() if reply is Absence.DEAD]
-
-    def connect(self, host: Contact, port: int) -> socket.socket:
-        address = self.participant.peers.address_of(host), port
-        return socket.create_connection(address, self.patience)
-
-    def connect_to_ballot(self, attempt: int, port: int) -> StoreSocket:
-        connected = self.connect(self.roster.candidate(attempt), port)
-        return StoreSocket(connected, f"{PREFIX}/ballot/{self.roster.id}/{attempt}")
+        question = Question(self.roster.id, exclusion=exclusion)
+        self.shared.peers.ask_all(contacts, question, TIMEOUTS.shrink_probe)
 
     def close(self) -> None:
-        self._calls = self.ballot = None
-        store, self.world_store = self.world_store, None
-        if store:
-            store.close()
+        self._calls = None
+        server, self.server = self.server, None
+        if server:
+            server.close()
 
 
 def shrink_has_begun(notice: Notice) -> CommError:
     dead = list(notice.dead)
-    return CommError(
+    lines = [
         f"rank {notice.first_caller} has begun to shrink the world, so its groups were aborted."
-        + f"\n  Dead or ended: {name_ranks(dead)}." * bool(dead)
-        + "\nCall shrink() on this rank too, and make new meshes.",
-        ranks=dead,
+    ]
+    if dead:
+        lines.append(f"  Dead or ended: {format_ranks(dead)}.")
+    lines.append("Call shrink() on this rank too, and make new meshes.")
+    return CommError("\n".join(lines), ranks=dead)
+
+
+def _as_error(exclusion: Exclusion, rank: int) -> CommError:
+    if exclusion.error:
+        return CommError(exclusion.error.message, ranks=exclusion.error.ranks or ())
+    assert exclusion.outcome
+    size = exclusion.outcome.successor.size
+    return LeftOutError(
+        f"rank {rank} was left out ({exclusion.reason}): the world has shrunk to {size} rank(s), "
+        "and goes on without it. Let this process end.",
+        ranks=[rank],
     )

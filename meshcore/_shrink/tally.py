@@ -1,93 +1,113 @@
-"""`Tally`: votes and signs of life go in and an outcome comes out, with no store and no clock."""
+"""`Tally`: turns votes and replies into an outcome. It uses neither the network nor a clock."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from meshcore._control.identity import RankSet
-from meshcore._shrink.roster import Contact, Outcome, Reason, Roster, at_fault, describe, renumbered
-from meshcore._util.wording import name_ranks
+from meshcore._shrink.messages import Vote
+from meshcore._shrink.outcome import Outcome, Reason, at_fault, describe, renumbered
+from meshcore._shrink.roster import Contact, Roster
+from meshcore._store.identity import RankSet
+from meshcore._util.formatting import format_ranks
+from meshcore._util.timeouts import TIMEOUTS
 from meshcore.errors import CommError
 
-#: Seconds that a rank gets to come out of an aborted call, however short the timeout is.
-_LEAST_NOTICE = 1.0
-_MOST_HOSTS = 64
-
-
-@dataclass(frozen=True)
-class Vote:
-    """One rank's call of `shrink`."""
-
-    rank: int
-    exclude: RankSet
-    min_size: int
-    #: Its timeout, and how much of that has passed.
-    seconds: float
-    elapsed: float = 0
+_MAX_HOSTS_LISTED = 64
 
 
 class Tally:
     def __init__(self, contacts: Sequence[Contact], outsiders: int, longest_call: float) -> None:
-        """A rank that stays in a call, though it was aborted, is given `longest_call` seconds."""
+        """A rank that an abort does not free from its call gets `longest_call` seconds more."""
         self.votes: dict[int, Vote] = {}
+        #: The ranks that are proved dead, and those whose ports have refused a connection.
         self.dead: set[int] = set()
+        self.refused: set[int] = set()
+        #: False if the dead ranks may have confirmed another world before they ended.
+        self.can_discount_dead = True
         #: The shortest of the votes' timeouts.
         self.seconds = math.inf
         self._contacts, self._outsiders, self._longest_call = contacts, outsiders, longest_call
         self._excluded: set[int] = set()
-        self._deadline = math.inf
-        #: For each rank that was told to leave its calls, whether it answered the last time.
-        self._answers: dict[int, bool] = {}
-        self._extended: dict[int, float] = {}
+        self._deadline = self._deadline_if_alive = math.inf
+        #: For each rank that was told to abort its calls, whether it answered the last time.
+        self._has_answered: dict[int, bool] = {}
+        self._own_deadlines: dict[int, float] = {}
+
+    @property
+    def gone(self) -> set[int]:
+        return self.dead | self.refused
 
     def add_vote(self, vote: Vote, now: float) -> None:
         self.votes[vote.rank] = vote
         self._excluded.update(vote.exclude)
-        self._deadline = min(self._deadline, now + vote.seconds - vote.elapsed)
-        self.seconds = min(self.seconds, max(vote.seconds, _LEAST_NOTICE))
+        self.seconds = min(self.seconds, max(vote.seconds, TIMEOUTS.shrink_after_abort))
+        deadline = now + vote.seconds - vote.elapsed
+        self._deadline = min(self._deadline, deadline)
+        if vote.is_default_timeout:
+            # A live rank may be in one of torch's own calls, which meshcore does not see.
+            deadline += self._longest_call
+        self._deadline_if_alive = min(self._deadline_if_alive, deadline)
 
     def add_silence(self, rank: int) -> None:
-        self._answers[rank] = False
+        self._has_answered[rank] = False
 
-    def add_answer(self, rank: int, now: float, *, waiting: bool) -> None:
-        """The time of a rank that waits for others begins when that wait ends."""
-        self._answers[rank] = True
-        self._extended.setdefault(rank, now + _LEAST_NOTICE)
-        if waiting:
-            self._extended[rank] = min(now, self._deadline + self._longest_call) + self.seconds
+    def add_answer(self, rank: int, now: float, *, is_waiting: bool) -> None:
+        """The timeout of a rank that waits in a call begins when that call ends."""
+        self._has_answered[rank] = True
+        self._own_deadlines.setdefault(rank, now + TIMEOUTS.shrink_after_abort)
+        if is_waiting:
+            call_ends = min(now, self._deadline + self._longest_call)
+            self._own_deadlines[rank] = call_ends + self.seconds
 
-    def needed(self) -> list[int]:
-        """Those that may yet vote. Excluded ranks are needed only to make a majority."""
-        done = self.votes.keys() | self.dead | (self._excluded if self._has_majority() else set())
+    def missing(self) -> list[int]:
+        """The ranks that may yet vote. Excluded ranks count only while there is no majority."""
+        done = self.votes.keys() | self.gone
+        if self._has_majority():
+            done |= self._excluded
         return [rank for rank in range(len(self._contacts)) if rank not in done]
 
     def awaited(self, now: float) -> list[int]:
-        return [rank for rank in self.needed() if not self._is_overdue(rank, now)]
+        return [rank for rank in self.missing() if not self._is_overdue(rank, now)]
 
     def excluded_voters(self) -> list[int]:
-        return sorted(self._excluded.intersection(self.votes) - self.dead)
+        return sorted(self._excluded & self._voters())
 
-    def refused(self) -> dict[Reason, RankSet]:
-        """Those that a failure binds, besides the voters. A minority cannot bind the late."""
+    def bound_by_failure(self) -> dict[Reason, RankSet]:
+        """The other ranks that must fail with the voters. After a minority, late ones may retry."""
         left_out = self._left_out()
-        binding = Reason if self._has_majority() else [Reason.SILENT]
-        return {reason: left_out[reason] for reason in binding if reason in left_out}
+        reasons = Reason if self._has_majority() else [Reason.SILENT]
+        return {reason: left_out[reason] for reason in reasons if reason in left_out}
 
     def outcome(self) -> Outcome:
-        """Raises `CommError` if there may be no new world."""
-        survivors = [rank for rank in sorted(self.votes) if not self._reason(rank)]
+        """Raises `CommError` if there must be no new world."""
+        survivors = sorted(self._voters() - self._excluded)
         left_out = self._left_out()
         if not self._has_majority():
-            raise self._no_majority(left_out)
-        require_size(len(survivors), max(vote.min_size for vote in self.votes.values()), left_out)
+            raise self._no_majority_error(left_out)
+        min_size = max(vote.min_size or 1 for vote in self.votes.values())
+        check_size(len(survivors), min_size, left_out)
         hosts = sorted({self._contacts[rank].process.host for rank in at_fault(left_out)})
         return Outcome(
             Roster.of(renumbered(self._contacts, survivors)),
             left_out,
             RankSet.of(self.excluded_voters()),
             self._electorate() - len(survivors),
-            tuple(hosts[:_MOST_HOSTS]),
+            tuple(hosts[:_MAX_HOSTS_LISTED]),
         )
+
+    def _voters(self) -> set[int]:
+        return self.votes.keys() - self.gone
+
+    def _discounted(self) -> set[int]:
+        """The ranks that the majority is not counted against."""
+        if all(vote.min_size is not None for vote in self.votes.values()):
+            return self.gone
+        return self.dead if self.can_discount_dead else set()
+
+    def _electorate(self) -> int:
+        return len(self._contacts) - len(self._discounted()) + self._outsiders
+
+    def _has_majority(self) -> bool:
+        return 2 * len(self._voters()) > self._electorate()
 
     def _left_out(self) -> dict[Reason, RankSet]:
         by_reason: dict[Reason, list[int]] = {}
@@ -99,36 +119,42 @@ class Tally:
     def _reason(self, rank: int) -> Reason | None:
         if rank in self.dead:
             return Reason.DEAD
+        if rank in self.refused:
+            return Reason.REFUSED
         if rank in self._excluded:
             return Reason.EXCLUDED
         if rank in self.votes:
             return None
-        return Reason.LATE if self._answers.get(rank) else Reason.SILENT
+        return Reason.LATE if self._has_answered.get(rank) else Reason.SILENT
 
     def _is_overdue(self, rank: int, now: float) -> bool:
-        return rank in self._answers and now >= max(self._deadline, self._extended.get(rank, 0))
+        if rank not in self._has_answered:
+            return False
+        deadline = self._deadline_if_alive if self._has_answered[rank] else self._deadline
+        return now >= max(deadline, self._own_deadlines.get(rank, 0))
 
-    def _electorate(self) -> int:
-        return len(self._contacts) - len(self.dead) + self._outsiders
-
-    def _has_majority(self) -> bool:
-        return 2 * len(self.votes.keys() - self.dead) > self._electorate()
-
-    def _no_majority(self, left_out: dict[Reason, RankSet]) -> CommError:
-        voters = self.votes.keys() - self.dead
-        return CommError(
+    def _no_majority_error(self, left_out: dict[Reason, RankSet]) -> CommError:
+        unproved = self.gone - self._discounted()
+        lines = [
             f"The world cannot shrink without a majority: of the {self._electorate()} ranks that "
-            f"may be alive, only {name_ranks(voters)} called shrink. Missing: {describe(left_out)}."
-            "\nThe others may be going on beyond a split in the network. Restart the job, or if "
-            "they were only slow, raise shrink's timeout.",
-            ranks=self.needed(),
-        )
+            f"count, only {format_ranks(self._voters())} called shrink. "
+            f"Missing: {describe(left_out)}.",
+            "The missing ranks may have formed a world of their own. Restart the job.",
+        ]
+        if self.missing():
+            lines.append("If they were only slow, raise shrink's timeout.")
+        if unproved:
+            lines.append(
+                f"To count {format_ranks(unproved)} as dead, at the risk of a second job, pass "
+                "min_size to shrink on every rank."
+            )
+        return CommError("\n".join(lines), ranks=sorted({*self.missing(), *unproved}))
 
 
-def require_size(size: int, least: int, left_out: dict[Reason, RankSet]) -> None:
-    if size < least:
+def check_size(size: int, min_size: int, left_out: dict[Reason, RankSet]) -> None:
+    if size < min_size:
         raise CommError(
             f"The world cannot shrink: without {describe(left_out)}, its size would be {size}, and "
-            f"min_size is {least}. Restart the job.",
+            f"min_size is {min_size}. Restart the job.",
             ranks=at_fault(left_out),
         )

@@ -1,123 +1,119 @@
-"""A rank's way from its call of `shrink` to the outcome."""
+"""A rank's part in an election, from its call of `shrink` to the outcome."""
 
-import contextlib
 from dataclasses import replace
 
-from meshcore._control.codec import decode, encode
-from meshcore._control.proposals import Decision
-from meshcore._shrink.ballot import GRACE_FOR_CALLS
 from meshcore._shrink.forming import confirm_as_excluded
 from meshcore._shrink.membership import Membership, shrink_has_begun
+from meshcore._shrink.messages import Answer, Exclusion, Notice, Question, Vote
+from meshcore._shrink.outcome import Outcome, Reason, renumbered
 from meshcore._shrink.participant import Participant
-from meshcore._shrink.questions import Answer, Dismissal, Notice, Question
-from meshcore._shrink.roster import Contact, Outcome, Reason, renumbered
-from meshcore._shrink.tally import Vote
-from meshcore._torch.store_socket import StoreSocket
-from meshcore._util.deadline import Deadline
-from meshcore._util.signals import reraise_from_signal_handler
-from meshcore._util.wording import name_ranks
+from meshcore._shrink.roster import Contact
+from meshcore._util.deadline import REAL_CLOCK, Clock, Deadline
+from meshcore._util.formatting import format_error, format_ranks
+from meshcore._util.timeouts import TIMEOUTS
 from meshcore.errors import CommError
 
-# Where reach is one-sided, candidates could take the ballot from one another for ever.
-_MOST_ATTEMPTS_EACH = 3
+# If connections work in one direction only, candidates could supersede each other for ever.
+_MAX_ATTEMPTS_PER_CANDIDATE = 3
 
 
 def elect(participant: Participant, vote: Vote) -> Outcome:
-    """Find the next roster, and make it this rank's. Raises `CommError` if it is in none."""
-    old = participant.membership
+    """Move this rank to the next roster. Raises `CommError` if it is left out or there is none."""
+    old, shared = participant.membership, participant.shared
     voter = _Voter(old, vote)
     outcome = voter.await_outcome()
     old.interrupt(shrink_has_begun(Notice(old.rank)))
+    reason = outcome.reason(old.rank)
+    if reason is None or old.rank in outcome.excluded_voters:
+        _warn_left_out(old, outcome)
     if old.rank in outcome.excluded_voters:
-        confirm_as_excluded(Membership(participant, outcome.successor, -1, []), outcome)
-        # Once this rank has ended, those that the ballot could not reach have one less to outvote.
-        if old.contacts and (silent := outcome.left_out.get(Reason.SILENT)):
-            old.tell(silent, Dismissal(Reason.SILENT, outcome))
-    if reason := outcome.reason(old.rank):  # The thread that heard it may not have got this far.
-        participant.dismiss(Dismissal(reason, outcome))
-    participant.require_no_dismissal()
+        confirm_as_excluded(old, outcome)
+        # This rank may reach some that the coordinator could not.
+        silent = outcome.left_out.get(Reason.SILENT)
+        if old.contacts and silent:
+            old.send_exclusion(silent, Exclusion(Reason.SILENT, outcome))
+    if reason:  # The thread that adopted the outcome may not have done this yet.
+        old.exclude_self(Exclusion(reason, outcome))
+    shared.check_not_excluded()
     rank = outcome.survivors().index(old.rank)
-    contacts = voter.contacts(outcome) if outcome.successor.is_candidate(rank) else []
-    new = Membership(participant, outcome.successor, rank, contacts)
-    new.unconfirmed = outcome
-    if rank == 0:
-        new.host_world()
+    contacts = voter.new_contacts(outcome) if outcome.successor.is_candidate(rank) else []
+    new = Membership(shared, outcome.successor, rank, contacts)
+    new.unconfirmed, new.previous_rank = outcome, old.rank
+    new.gets_warnings = old.gets_warnings and old.roster.is_candidate(old.rank)
     participant.membership = new
     old.close()
     return outcome
 
 
+def _warn_left_out(membership: Membership, outcome: Outcome) -> None:
+    """A rank must do this before it confirms. Only candidates decide, so only they are warned."""
+    left_out = [each for each in membership.roster.candidates if outcome.reason(each.rank)]
+    try:
+        membership.shared.endpoint.local_socket.warn(left_out)
+    except OSError as error:
+        raise CommError(
+            f"rank {membership.rank} cannot go on, since it could not warn the ranks on its host "
+            f"that were left out ({format_error(error)}). Restart the job.",
+            ranks=[membership.rank],
+        ) from error
+
+
 class _Voter:
-    def __init__(self, membership: Membership, vote: Vote) -> None:
+    def __init__(self, membership: Membership, vote: Vote, clock: Clock = REAL_CLOCK) -> None:
         self._membership, self._vote = membership, vote
-        self._deadline = Deadline(vote.seconds)
-        self._contacts: list[Contact] = []
+        self._deadline = Deadline(vote.seconds, clock)
+        self._received_contacts: list[Contact] = []
 
     def await_outcome(self) -> Outcome:
-        """Raises `CommError` if there is to be no new world."""
+        """Raises `CommError` if there will be no new world."""
         membership = self._membership
-        candidates = membership.roster.candidates
-        last = membership.attempt + _MOST_ATTEMPTS_EACH * len(candidates)
-        while (outcome := membership.outcome) is None:
-            membership.participant.require_no_dismissal()
-            if (attempt := membership.attempt) >= last:
-                ranks = [candidate.rank for candidate in candidates]
+        candidates = [candidate.rank for candidate in membership.roster.candidates]
+        last_attempt = membership.attempt + _MAX_ATTEMPTS_PER_CANDIDATE * len(candidates)
+        while membership.outcome is None:
+            membership.shared.check_not_excluded()
+            attempt = membership.attempt
+            if attempt >= last_attempt:
                 raise CommError(
-                    f"The world cannot shrink: none of {name_ranks(ranks)}, which could count the "
-                    f"calls, is alive and in reach of rank {membership.rank}. Restart the job.",
-                    ranks=ranks,
+                    f"The world cannot shrink: no coordinator ({format_ranks(candidates)}) is "
+                    f"reachable from rank {membership.rank}. Restart the job.",
+                    ranks=candidates,
                 )
-            try:
-                self._vote_in(attempt)
-            except OSError as error:
-                reraise_from_signal_handler(error)
-            membership.move_to(attempt + 1)
-        return outcome
+            self._vote_in(attempt)
+            membership.advance_to(attempt + 1)
+        return membership.outcome
 
-    def contacts(self, outcome: Outcome) -> list[Contact]:
-        """The new world's, for one of its candidates. Without them it holds no ballot."""
-        if known := self._membership.contacts:
-            return renumbered(known, outcome.survivors())
-        return self._contacts
+    def new_contacts(self, outcome: Outcome) -> list[Contact]:
+        """For a candidate of the new world. If it did not get them, it will not coordinate."""
+        if self._membership.contacts:
+            return renumbered(self._membership.contacts, outcome.survivors())
+        return self._received_contacts
 
     def _vote_in(self, attempt: int) -> None:
+        """Returns when there is an outcome, or when the attempt is over."""
         membership = self._membership
-        if (port := self._port_of(attempt)) is None:
-            return
-        with contextlib.closing(membership.connect_to_ballot(attempt, port)) as store:
-            vote = replace(self._vote, elapsed=self._deadline.elapsed)
-            store.set_many([f"vote/{store.add('votes', 1)}"], encode(vote).encode())
-            while not store.wait("decision", membership.interval, None):
-                dismissed = membership.participant.dismissal
-                if dismissed or membership.attempt != attempt or self._port_of(attempt) is None:
-                    break
-            if raw := store.get_many(["decision"])[0]:
-                self._take(decode(raw, Decision[Outcome]), store)
+        waited = Deadline(self._vote.seconds, self._deadline.clock)
+        while answer := self._send_vote(attempt):
+            self._take(answer)
+            if membership.outcome or membership.shared.exclusion or membership.attempt != attempt:
+                return
+            # The coordinator may have yet to finish the shrink before this one.
+            is_behind = not answer.is_current and answer.is_waiting and waited.remaining
+            if not (answer.is_counting or is_behind):
+                return
+            membership.pause(waited)
 
-    def _port_of(self, attempt: int) -> int | None:
-        """None once that attempt is over, as far as this rank can tell."""
-        membership = self._membership
-        if self._deadline.elapsed >= GRACE_FOR_CALLS and not membership.interruption:
+    def _send_vote(self, attempt: int) -> Answer | None:
+        membership, elapsed = self._membership, self._deadline.elapsed
+        if elapsed >= TIMEOUTS.shrink_grace and not membership.interruption:
             membership.interrupt(shrink_has_begun(Notice(membership.rank)))
-        question = Question(membership.roster.id, attempt, opens_ballot=True)
-        candidate, waited = membership.roster.candidate(attempt), Deadline(self._vote.seconds)
-        while True:
-            reply = membership.participant.peers.ask(candidate, question, membership.patience)
-            if not isinstance(reply, Answer):
-                raise ConnectionAbortedError("the candidate is dead or silent")
-            membership.learn(reply)
-            if reply.current or reply.outcome or not (reply.waiting and waited.remaining):
-                return reply.ballot_port if reply.attempt == attempt else None
-            waited.back_off()  # It has yet to finish the shrink before this one.
+        question = Question(membership.roster.id, attempt, replace(self._vote, elapsed=elapsed))
+        coordinator = membership.roster.coordinator(attempt)
+        reply = membership.shared.peers.ask(coordinator, question, membership.answer_timeout)
+        return reply if isinstance(reply, Answer) else None
 
-    def _take(self, decision: Decision[Outcome], store: StoreSocket) -> None:
-        membership, outcome = self._membership, decision.value
-        if outcome:
-            membership.decide(outcome)
-        with contextlib.suppress(OSError):  # The decision stands.
-            if outcome and not (membership.contacts or outcome.reason(membership.rank)):
-                rank = outcome.survivors().index(membership.rank)
-                if outcome.successor.is_candidate(rank):
-                    self._contacts = decode(store.get_many(["contacts"])[0], list[Contact])
-            store.add("readers", 1)
-        decision.unwrap()
+    def _take(self, answer: Answer) -> None:
+        self._membership.note_answer(answer)
+        if answer.outcome is None and answer.error:
+            raise answer.error.rebuild()
+        if answer.outcome == self._membership.outcome:
+            self._received_contacts = list(answer.contacts)

@@ -1,4 +1,4 @@
-"""Which torch this is, and what to say when a private name has moved."""
+"""torch's version, and small helpers that use its private names."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from meshcore._util.wording import name_error
+from meshcore._util.formatting import format_error
 from meshcore.errors import UnsupportedError
 
 P = ParamSpec("P")
@@ -16,12 +16,12 @@ T = TypeVar("T")
 
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 NEWEST_TESTED = (2, 16)
-#: A tenth of the cost of `torch.no_grad`.
+#: This costs a tenth as much as `torch.no_grad`.
 set_grad_enabled = torch._C._set_grad_enabled
 
 
 def uses_private_names(function: Callable[P, T]) -> Callable[P, T]:
-    """On a torch newer than any tested, blame a moved name or signature on the release."""
+    """On a torch newer than any tested, report a changed name or signature as unsupported."""
 
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -33,7 +33,7 @@ def uses_private_names(function: Callable[P, T]) -> Callable[P, T]:
             newest = ".".join(map(str, NEWEST_TESTED))
             raise UnsupportedError(
                 f"torch {torch.__version__} has changed a private name that meshcore uses "
-                f"({name_error(error)}). This meshcore was tested up to torch {newest}: "
+                f"({format_error(error)}). This meshcore was tested up to torch {newest}: "
                 f"upgrade torch-meshcore, or install torch {newest}."
             ) from error
 
@@ -57,16 +57,14 @@ def c10d() -> Any:
 
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
-    """Suspend `FakeTensorMode` and its kin, so that grids of ranks hold values."""
-    with _dispatch_modes_off(), torch.device("cpu"):
+    """Suspend dispatch modes such as `FakeTensorMode`, so that new tensors hold values."""
+    with dispatch_modes_off(), torch.device("cpu"):
         yield
 
 
 @uses_private_names
-def _dispatch_modes_off() -> Any:
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    return _disable_current_modes()
+def dispatch_modes_off() -> Any:
+    return torch._C._DisableTorchDispatch()
 
 
 def holds_values(tensor: torch.Tensor) -> bool:
@@ -74,8 +72,12 @@ def holds_values(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and not hasattr(tensor, "fake_mode")
 
 
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def wraps_another(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in some inner tensor, as with a functional collective's result."""
+    """Whether the values are in an inner tensor, as with a functional collective's result."""
     dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return dispatches and holds_values(tensor)
 

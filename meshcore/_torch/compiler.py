@@ -1,13 +1,9 @@
-"""What `torch.compile` must be told of meshcore's objects. Importing this does not import it."""
+"""Registers meshcore's operators and objects with `torch.compile`. It is loaded on use."""
 
-import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from meshcore._torch.compat import RELEASE, c10d, has_distributed, real_tensors, uses_private_names
 from meshcore.errors import MeshcoreError
@@ -18,7 +14,7 @@ T = TypeVar("T")
 
 @uses_private_names
 def keep_in_order(operator: Any) -> None:
-    """No compiler may drop, repeat or reorder its calls."""
+    """Stop the compilers from dropping, repeating or reordering calls of `operator`."""
     from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
@@ -27,11 +23,12 @@ def keep_in_order(operator: Any) -> None:
     lower = lowering.fallback_handler(operator, add_to_fallback_set=False)
 
     def lower_after_previous(*args: Any, **kwargs: Any) -> Any:
-        """Inductor files an effect's order by buffer and looks it up by operation, so loses it."""
-        graph, known = V.graph, len(V.graph.operations)
+        """Restore the order that Inductor stores by buffer name, but looks up by operation."""
+        graph = V.graph
+        count_before = len(graph.operations)
         result = lower(*args, **kwargs)
         previous = graph.effectful_ops.get(_EffectType.ORDERED)
-        for step in graph.operations[known:]:
+        for step in graph.operations[count_before:]:
             if previous is not None and isinstance(step, ir.FallbackKernel):
                 graph.additional_star_deps[step.get_operation_name()].add(previous.get_name())
         return result
@@ -44,9 +41,10 @@ def keep_in_order(operator: Any) -> None:
 
 
 def never_recomputed(fake: Callable[P, T]) -> Callable[P, T]:
-    """For an operator's fake kernel, which runs just before the operator's node is made.
+    """Wrap an operator's fake kernel, so that activation checkpointing does not repeat the call.
 
-    Under activation checkpointing, only the ranks that need its result would repeat the call.
+    Only the ranks that need the result would repeat it, and they would hang. The fake kernel runs
+    just before the operator's graph node is made, so it can remove the node's tag.
     """
 
     def untagged(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -58,7 +56,7 @@ def never_recomputed(fake: Callable[P, T]) -> Callable[P, T]:
 
 @uses_private_names
 def traced_line() -> tuple[str, int]:
-    """The innermost line being traced that is not meshcore's."""
+    """The file and line of the innermost traced frame outside meshcore."""
     from torch._guards import TracingContext
 
     package = __file__.removesuffix("_torch/compiler.py")
@@ -67,13 +65,13 @@ def traced_line() -> tuple[str, int]:
 
 
 def constant(function: Callable[P, T]) -> Callable[P, T]:
-    """The compiler runs it while tracing, and keeps only the result."""
+    """Make the compiler run `function` while tracing, and keep only its result."""
     marked: Callable[P, T] = torch.compiler.assume_constant_result(function)
     return marked
 
 
 def constant_of_object(function: Callable[[object], T]) -> Callable[[object], T]:
-    """As `constant`. Older compilers can pass it no object, and so break the graph."""
+    """Like `constant`, for a function of an object. Before torch 2.13 it breaks the graph."""
     if RELEASE >= (2, 13):
         return constant(function)
     untraced: Callable[[object], T] = torch.compiler.disable(function)
@@ -81,60 +79,46 @@ def constant_of_object(function: Callable[[object], T]) -> Callable[[object], T]
 
 
 def reduce_op_kinds() -> list[object]:
-    """`ReduceOp.SUM` and its kin."""
+    """All constants of `ReduceOp`, such as `ReduceOp.SUM`."""
     kinds = c10d().ReduceOp.RedOpType.__members__ if has_distributed() else ()
     return [getattr(c10d().ReduceOp, name) for name in kinds]
 
 
-@dataclass
-class _Lookup:
-    run: Callable[[], object]
-
-
-def looked_up_while_tracing(method: Callable[P, T]) -> Callable[P, T]:
-    """For a mesh's method that the compiler calls for real, and whose result is no constant."""
-
-    @wraps(method)
-    def look_up(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if is_dynamo_compiling():  # It was reached in some other way than as a mesh's member.
-            return torch.compiler.disable(method)(*args, **kwargs)
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch._dynamo.variables"):
-            return _for_tracer(_Lookup(partial(_marking_mesh, method, *args, **kwargs)))
-        return method(*args, **kwargs)
-
-    return look_up
-
-
-def _marking_mesh(method: Callable[..., T], mesh: Any, *args: Any, **kwargs: Any) -> T:
-    mesh._tie_compiled_code()
-    return method(mesh, *args, **kwargs)
-
-
 @uses_private_names
-def _for_tracer(lookup: _Lookup) -> _Lookup:
+def call_for_tracer(tracer: Any, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Call a mesh method during tracing, and tell Dynamo how to represent the result's type."""
     from torch._dynamo.variables.builder import SourcelessBuilder
 
-    SourcelessBuilder._type_handlers[_Lookup] = _traced_result  # type: ignore[attr-defined]
-    return lookup
+    result = _call_mesh_method(tracer.output.current_tx, method, *args, **kwargs)
+    SourcelessBuilder._type_handlers[type(result)] = _as_variable  # type: ignore[attr-defined]
+    return result
 
 
-def _traced_result(tracer: Any, lookup: _Lookup) -> Any:
-    """The compiler follows an object's attributes only if it can fetch that object again."""
+def _call_mesh_method(
+    tracer: Any, method: Callable[..., T], mesh: Any, *args: Any, **kwargs: Any
+) -> T:
+    """Call the method on real tensors, and raise its errors inside the traced code."""
     from torch._dynamo.exc import raise_observed_exception
+
+    mesh._mark_used_by_compiled_code()
+    try:
+        with real_tensors():
+            return method(mesh, *args, **kwargs)
+    except MeshcoreError as error:
+        raise_observed_exception(type(error), tracer, args=[str(error)])
+
+
+def _as_variable(tracer: Any, value: object) -> Any:
+    """Give `value` a source, without which Dynamo does not trace an object's attributes."""
     from torch._dynamo.source import GlobalWeakRefSource
     from torch._dynamo.variables import VariableTracker
 
-    try:
-        with real_tensors():
-            found = lookup.run()
-    except MeshcoreError as error:
-        raise_observed_exception(type(error), tracer, args=[str(error)])
-    name = tracer.store_global_weakref_by_id("__meshcore", found)
-    return VariableTracker.build(tracer, found, GlobalWeakRefSource(name))
+    name = tracer.store_global_weakref_by_id("__meshcore", value)
+    return VariableTracker.build(tracer, value, GlobalWeakRefSource(name))
 
 
-def teach_mesh_variable(variable: Any, subclass: type, lookups: Sequence[str]) -> None:
-    """Before torch 2.12 the compiler has a class for meshes, with a fixed set of members."""
+def extend_mesh_variable(variable: Any, subclass: type, lookups: Sequence[str]) -> None:
+    """Add a guard and the methods `lookups` to Dynamo's class for meshes, before torch 2.12."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource
 
@@ -143,16 +127,14 @@ def teach_mesh_variable(variable: Any, subclass: type, lookups: Sequence[str]) -
     def guarded(self: Any, value: Any, **keywords: Any) -> None:
         construct(self, value, **keywords)
         if self.source and issubclass(type(value), subclass):
-            tie = AttrSource(self.source, "_compiled_code_tie")
-            install_guard(tie.make_guard(GuardBuilder.EQUALS_MATCH))
+            guard_id = AttrSource(self.source, "_compile_guard_id")
+            install_guard(guard_id.make_guard(GuardBuilder.EQUALS_MATCH))
 
     def call_method(self: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name not in lookups or kwargs or not issubclass(type(self.value), subclass):
             return call(self, tracer, name, args, kwargs)
         constants = [argument.as_python_constant() for argument in args]
-        method = getattr(subclass, name)
-        return _traced_result(
-            tracer, _Lookup(partial(_marking_mesh, method, self.value, *constants))
-        )
+        method = getattr(subclass, name).__wrapped__
+        return _as_variable(tracer, _call_mesh_method(tracer, method, self.value, *constants))
 
     variable.__init__, variable.call_method = guarded, call_method

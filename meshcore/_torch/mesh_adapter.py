@@ -1,8 +1,8 @@
-"""What makes a meshcore mesh a `torch.distributed.DeviceMesh`: that class's private members.
+"""Implements the private members of `torch.distributed.DeviceMesh` for meshcore's mesh.
 
-torch's constructor is never run. Each attribute that it would set is worked out when it is first
+torch's constructor is never run. Each attribute that it would set is computed when it is first
 read, so a mesh that torch never looks at costs nothing more. There is no `__getattr__`, which
-`torch.compile` refuses.
+`torch.compile` rejects.
 """
 
 # mypy: disable-error-code="assignment, override"
@@ -24,14 +24,21 @@ from meshcore.errors import MeshError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_TORCHS_GET_RANK = getattr(TorchMesh, "get_rank", None)
+_ORIGINAL_GET_RANK = getattr(TorchMesh, "get_rank", None)
+_COMPARED_ATTRIBUTES = (
+    "_flatten_rank_map",
+    "_layout",
+    "_device_type",
+    "_mesh_dim_names",
+    "_preserve_rank_order",
+)
 
 
 class MeshAdapter(TorchMesh):
-    if TYPE_CHECKING:  # What the subclass provides.
+    if TYPE_CHECKING:  # The subclass provides these.
         #: None in a root.
         _root: Self | None
-        _admitted: bool
+        _passed_torch_checks: bool
 
         @property
         def _axes(self) -> list[strides.Axis]: ...
@@ -39,20 +46,27 @@ class MeshAdapter(TorchMesh):
         def _coordinate(self) -> tuple[int, ...] | None: ...
         @property
         def _root_ranks(self) -> tuple[int, ...]: ...
-        def _admit(self) -> None: ...
-        def _admitted_root(self) -> Self | None: ...
-        def _claim_dimensions(self) -> None: ...
+        def _check_for_torch(self) -> None: ...
+        def _root_for_torch(self) -> Self | None: ...
+        def _before_torch_concatenates(self) -> None: ...
         def _group_names(self) -> list[str]: ...
         def _process_groups(self) -> dict[str, Any]: ...
         def _flattened_views(self) -> dict[str, Self]: ...
         def _flattened_as(self, name: str | None) -> Self | None: ...
-        def _joined(self, others: Sequence[Self]) -> Self: ...
-        def _siblings(self, name: str) -> list[Self]: ...
+        def _concatenated_with(self, others: Sequence[Self]) -> Self: ...
+        def _all_submeshes_along(self, name: str) -> list[Self]: ...
         def flatten(self, name: str | None = None, *, backend: Any = None) -> Self: ...
         def unflatten(
             self, dim: Any, sizes: Any, names: Any, *, backend_override: Any = None
         ) -> Self: ...
         def __getitem__(self, dims: Any) -> Self: ...
+
+    # Defined here, so that `inspect.signature` and `help` show the subclass's `__init__`.
+    def __new__(cls, *arguments: Any, _init_backend: bool = True, **keywords: Any) -> Any:
+        """With `_init_backend=False` there are no groups, so return a mesh of torch's class."""
+        if _init_backend:
+            return object.__new__(cls)
+        return TorchMesh(*arguments, _init_backend=False, **keywords)
 
     @cached_property
     def _device_type(self) -> str:
@@ -75,9 +89,10 @@ class MeshAdapter(TorchMesh):
 
     @property
     def _flatten_rank_map(self) -> tuple[int, ...]:
-        # FSDP2 joins its mesh with TP's by torch's `_concatenate`, which gives no other sign.
+        # For TP, FSDP2 calls the static `_concatenate` of torch's class, which a subclass cannot
+        # override. Only the caller's frame tells that call from other reads of this attribute.
         if sys._getframe(1).f_code is TorchMesh._concatenate.__code__:
-            self._claim_dimensions()
+            self._before_torch_concatenates()
         return self._root_ranks
 
     @cached_property
@@ -89,7 +104,7 @@ class MeshAdapter(TorchMesh):
 
     @cached_property
     def _thread_id(self) -> int:
-        """Of all that compiled code is guarded and cached by, only this can tell groups apart."""
+        """A hash of the group names, so that torch's guards and cache keys depend on groups."""
         return zlib.crc32(repr(self._group_names()).encode())
 
     @cached_property
@@ -98,18 +113,19 @@ class MeshAdapter(TorchMesh):
 
     @cached_property
     def _coordinate_on_dim(self) -> tuple[int, ...] | None:
-        if not self._admitted:  # A DTensor's local operations go on after its groups have ended.
-            self._admit()
+        # Check only once: a DTensor's local operations must work after its groups are closed.
+        if not self._passed_torch_checks:
+            self._check_for_torch()
         return self._coordinate
 
     @property
     def _dim_group_names(self) -> list[str]:
-        self._admit()
+        self._check_for_torch()
         return self._group_names()
 
     @cached_property
     def _root_mesh(self) -> Self | None:
-        return self._admitted_root()
+        return self._root_for_torch()
 
     @property
     def _flatten_mapping(self) -> dict[str, Self]:
@@ -120,28 +136,29 @@ class MeshAdapter(TorchMesh):
         return self._process_groups()
 
     @cached_property
-    def _as_torch_compares(self) -> TorchMesh:
+    def _as_torch_mesh(self) -> TorchMesh:
         """A mesh of torch's own class, with only what its `==` and its hash read."""
         plain = object.__new__(TorchMesh)
-        names = "_flatten_rank_map _layout _device_type _mesh_dim_names _preserve_rank_order"
-        vars(plain).update({name: getattr(self, name) for name in names.split()}, _thread_id=None)
+        vars(plain).update({name: getattr(self, name) for name in _COMPARED_ATTRIBUTES})
+        plain._thread_id = None
         return plain
 
     @uses_private_names
     def _torch_hash(self) -> int:
-        return hash(self._as_torch_compares)
+        return hash(self._as_torch_mesh)
 
     @uses_private_names
     def _equals_torch_mesh(self, other: TorchMesh) -> bool:
-        """DTensor takes equal meshes for each other, so groups and coordinate must agree too.
+        """DTensor treats equal meshes as interchangeable, so groups and coordinate must match too.
 
-        A mesh from another job's file names groups that do not exist here, and keeps that job's
-        hash. Its tensors can be copied from, as with torch's own class.
+        The exception is a mesh that another job saved, whose groups do not exist here. It compares
+        equal, so that its tensors can be copied from, as with torch's own class.
         """
         names = getattr(other, "_dim_group_names", None)
+        same_groups = names == self._group_names()
         return (
-            bool(names == self._group_names() or (names and not tables.knows_groups(names)))
-            and other == self._as_torch_compares
+            (same_groups or (names is not None and not tables.knows_groups(names)))
+            and other == self._as_torch_mesh
             and self._torch_hash() == hash(self)
             and other.get_coordinate() == self.get_coordinate()
         )
@@ -153,7 +170,7 @@ class MeshAdapter(TorchMesh):
         return self[submesh_dim_names]
 
     def _get_all_submeshes(self, mesh_dim_name: str) -> list[Self]:
-        return self._siblings(mesh_dim_name)
+        return self._all_submeshes_along(mesh_dim_name)
 
     def _flatten(self, mesh_dim_name: str | None = None, backend_override: Any = None) -> Self:
         if is_traced():
@@ -192,11 +209,11 @@ class MeshAdapter(TorchMesh):
             raise MeshError("_concatenate needs at least one mesh.")
         if not all(issubclass(type(mesh), MeshAdapter) for mesh in device_mesh_list):
             return TorchMesh._concatenate(list(device_mesh_list))
-        return device_mesh_list[0]._joined(device_mesh_list[1:])
+        return device_mesh_list[0]._concatenated_with(device_mesh_list[1:])
 
 
 def is_traced() -> bool:
-    """Traced code may read only torch's own members of a mesh, so it must run torch's methods."""
+    """Whether Dynamo is tracing the caller, which may then use only registered mesh members."""
     return torch.compiler.is_dynamo_compiling()
 
 
@@ -212,16 +229,43 @@ def outside_graph(method: Callable[P, T]) -> Callable[P, T]:
     return eager
 
 
+def looked_up_while_tracing(method: Callable[P, T]) -> Callable[P, T]:
+    """Mark a mesh method that Dynamo calls while it traces, and whose result is not a constant."""
+
+    @wraps(method)
+    def look_up(*args: P.args, **kwargs: P.kwargs) -> T:
+        if is_traced():  # Dynamo is inlining the method, since it was not called on a mesh.
+            untraced: Callable[P, T] = torch.compiler.disable(method)
+            return untraced(*args, **kwargs)
+        tracer = _active_tracer()
+        if tracer is None:
+            return method(*args, **kwargs)
+        from meshcore._torch.compiler import call_for_tracer
+
+        return call_for_tracer(tracer, method, *args, **kwargs)
+
+    return look_up
+
+
+def _active_tracer() -> Any:
+    """Dynamo's tracer, if it is running on this thread. This does not import Dynamo."""
+    thread_state = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    return getattr(thread_state, "current_tx", None)
+
+
 def simulates_ranks() -> bool:
-    """`LocalTensorMode` plays all ranks in one process, by replacing methods of torch's class."""
-    return getattr(TorchMesh, "get_rank", None) is not _TORCHS_GET_RANK
+    """Whether `LocalTensorMode` is on. It simulates all ranks by patching torch's mesh class."""
+    return getattr(TorchMesh, "get_rank", None) is not _ORIGINAL_GET_RANK
 
 
 def compiles_on_one_rank() -> bool:
-    """From 2.14, torch's `get_group` can then put the look-up into a graph that all ranks run."""
+    """Whether one rank compiles for all (from 2.14), which needs torch's own `get_group`."""
     return bool(getattr(torch.compiler.config, "compile_on_one_rank", False))
 
 
 def called_by_torch() -> bool:
-    """Whether the caller's caller is one of torch's tools. FSDP2 reads no private member."""
+    """Whether torch called the calling function.
+
+    FSDP2 uses only public members of a mesh, so only the frame tells it from the user's code.
+    """
     return str(sys._getframe(2).f_globals.get("__name__")).startswith("torch.")

@@ -1,5 +1,6 @@
-"""A torch `ProcessGroup` built around one c10d backend, by the group's members alone."""
+"""Builds a torch `ProcessGroup` around a c10d backend. Only the group's members take part."""
 
+import contextlib
 import importlib
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +16,7 @@ from meshcore.backend import GroupSpec
 
 _REDUCE_OPS = {"prod": "PRODUCT"}
 # The flight recorder and NCCL's health check then see only calls that go through the group.
-_MONITORS_ARE_HOOKS = RELEASE >= (2, 16)
+_MONITORS_ARE_HOOKS = RELEASE >= (2, 15)
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,14 @@ class Part:
 
 
 def configuration(parts: Sequence[Part]) -> str:
-    """As torch writes it: "cpu:gloo,cuda:nccl"."""
+    """The backends in torch's notation, such as "cpu:gloo,cuda:nccl"."""
     names = {kind: part.name for part in parts for kind in part.device_types}
     return ",".join(f"{kind}:{name}" for kind, name in sorted(names.items()))
 
 
 @uses_private_names
 def assemble(parts: Sequence[Part], spec: GroupSpec, *, bind: bool) -> Any:
-    """Do what c10d does for the backends that it makes itself. The first is the default."""
+    """Do what c10d does for the backends that it makes itself. The first part is the default."""
     return attach_backends(
         c10d().ProcessGroup(spec.store, spec.rank, spec.size), parts, spec, bind=bind
     )
@@ -73,7 +74,7 @@ def checks_for_nan() -> bool:
 
 
 def has_hooks() -> bool:
-    """Whether a call that goes straight to a group's backend would slip past torch's checks."""
+    """Whether a call that goes straight to a group's backend would bypass torch's checks."""
     module = c10d()
     detail = module.get_debug_level() == module.DebugLevel.DETAIL
     return _MONITORS_ARE_HOOKS or detail or checks_for_nan()
@@ -93,8 +94,10 @@ def attach_monitors(
 
 @uses_private_names
 def detach_monitors(group: Any) -> None:
-    if _MONITORS_ARE_HOOKS:
+    if RELEASE >= (2, 16):
         c10d()._remove_flight_recorder_hook(group)
+    elif _MONITORS_ARE_HOOKS:
+        c10d()._world.pg_flight_recorder_hooks.pop(group, None)
 
 
 @uses_private_names
@@ -112,25 +115,15 @@ def backend_of(group: Any, device: torch.device) -> Any:
     return group._get_backend(torch.device(device.type)) if device.type in types else None
 
 
+def await_pending_works(group: Any) -> None:
+    with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend has this.
+        group._wait_for_pending_works()
+
+
 def operations_issued(group: Any) -> int | None:
     """c10d's own count, which includes what torch issued directly. None if it keeps none."""
     try:
         return int(group._get_sequence_number_for_group())
-    except (RuntimeError, AttributeError):
-        return None
-
-
-def calls_issued(group: Any) -> int | None:
-    """The same, summed over the group's backends."""
-    natives = {backend_of(group, device) for device in group._device_types}
-    counts = [operations_issued(native) for native in natives]
-    return None if None in counts or not counts else sum(filter(None, counts))
-
-
-def name_of(native: Any) -> str | None:
-    """What a backend calls itself, which may not be the name that it was asked for by."""
-    try:
-        return str(native.name())
     except (RuntimeError, AttributeError):
         return None
 
@@ -146,21 +139,19 @@ def _make_options(kind: str, op: str | None = None, root: int | None = None) -> 
 
 @uses_private_names
 def issuer(target: Any, operation: str, op: str | None) -> Callable[[Tensor, Any], Any]:
-    """all_reduce, broadcast or all_gather on a group, or, with no dispatcher, on its backend."""
+    """A function for all_reduce, broadcast or all_gather on a group or on its c10d backend."""
     if operation == "all_gather":
         return getattr(target, "all_gather_single", None) or target._allgather_base  # type: ignore[no-any-return]
     if operation == "broadcast":
-        broadcast, rooted = (
-            target.broadcast,
-            cache(partial(_make_options, "BroadcastOptions", None)),
-        )
-        return lambda t, src: broadcast([t], rooted(src))
+        broadcast = target.broadcast
+        options_for = cache(partial(_make_options, "BroadcastOptions", None))
+        return lambda t, src: broadcast([t], options_for(src))
     all_reduce, options = target.allreduce, _make_options("AllreduceOptions", op)
     return lambda t, _: all_reduce([t], options)
 
 
 class GroupCalls:
-    """A group's operations under one set of names. Each returns c10d's `Work`."""
+    """A group's operations under the same names on every release. Each returns c10d's `Work`."""
 
     @uses_private_names
     def __init__(self, group: Any, size: int, barrier_device: torch.device) -> None:
@@ -170,7 +161,9 @@ class GroupCalls:
         self._options = cache(_make_options)
         renamed = RELEASE >= (2, 13)
         self.all_gather = group.all_gather_single if renamed else group._allgather_base
-        self._scatter_sum = group.reduce_scatter_single if renamed else group._reduce_scatter_base
+        self._reduce_scatter = (
+            group.reduce_scatter_single if renamed else group._reduce_scatter_base
+        )
         self._all_to_all = group.all_to_all_single if renamed else group.alltoall_base
 
     def barrier(self) -> Any:
@@ -188,7 +181,7 @@ class GroupCalls:
         return self._group.reduce([t], self._options("ReduceOptions", op, dst))
 
     def reduce_scatter(self, out: Tensor, t: Tensor, op: str) -> Any:
-        return self._scatter_sum(out, t, self._options("ReduceScatterOptions", op))
+        return self._reduce_scatter(out, t, self._options("ReduceScatterOptions", op))
 
     def all_to_all(
         self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int]
@@ -210,7 +203,7 @@ class GroupCalls:
 
     def sendrecv(self, out: Tensor, t: Tensor, dst: int, src: int) -> Any:
         if not self._group._get_backend(t.device).supports_coalescing:
-            return _Both(self.recv(out, src), self.send(t, dst))
+            return _WorkPair(self.recv(out, src), self.send(t, dst))
         # On a stream, a send and a receive progress together only if they are issued as one.
         self._group._start_coalescing(t.device)
         self.recv(out, src)
@@ -221,7 +214,7 @@ class GroupCalls:
         return [] if whole is None else [list(whole.chunk(self._size))]
 
 
-class _Both:
+class _WorkPair:
     def __init__(self, *works: Any) -> None:
         self._works = works
 

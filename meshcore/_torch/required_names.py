@@ -1,9 +1,11 @@
-"""On a torch newer than any tested, find what has moved at the first mesh, and not mid-job."""
+"""On a torch newer than any tested, detect changed private names at the first mesh, not mid-job."""
 
 import functools
 import pkgutil
 
 from meshcore._torch import compat
+from meshcore._torch.mesh_adapter import MeshAdapter
+from meshcore._torch.torch_mesh import torch_layout, without_groups
 
 _TABLES = "pg_map pg_names pg_group_ranks pg_backend_config pg_to_tag tags_to_pg pg_coalesce_state"
 _MESH_METHODS = "_concatenate _flatten _unflatten _create_flatten_mesh _get_root_mesh _stable_hash"
@@ -19,24 +21,17 @@ REQUIRED = {
     ],
     "_mesh_layout": ["_MeshLayout", "_FlatLayout"],
     "device_mesh": [f"DeviceMesh.{method}" for method in _MESH_METHODS.split()],
-    "tensor.debug": ["_clear_sharding_prop_cache"],
+    "tensor": ["DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding"],
     "tensor._sharding_prop": ["ShardingPropagator._propagate_tensor_meta_cached"],
     "tensor._redistribute": ["_gen_transform_infos", "clear_redistribute_planner_cache"],
     "tensor._collective_utils": ["MeshTopoInfo.build_from_mesh"],
 }
 
 
-def require_private_names() -> None:
-    if compat.RELEASE > compat.NEWEST_TESTED and compat.has_distributed():
-        check_release()
-
-
 @functools.cache
 @compat.uses_private_names
 def check_release() -> None:
-    from meshcore._torch.mesh_adapter import MeshAdapter
-    from meshcore._torch.torch_mesh import torch_layout, without_groups
-
+    """Raise `UnsupportedError` if this torch lacks a private name that meshcore needs."""
     for module, names in REQUIRED.items():
         for name in names:
             pkgutil.resolve_name(f"torch.distributed.{module}:{name}")

@@ -8,23 +8,25 @@ from typing import Any
 
 from meshcore._torch.compat import RELEASE, c10d, has_distributed, uses_private_names
 
-#: What torch calls its default group. NVSHMEM and tools that read traces rely on it.
+#: The name of torch's default group. NVSHMEM and tools that read traces rely on it.
 DEFAULT_NAME = "0"
+#: The backends that simulate their other ranks inside this process.
+SIMULATED = ("fake", "threaded")
 
 
 class _Watched(str):
-    """A table value that can be weakly referenced, so that we hear when torch drops its row."""
+    """A table value that can be weakly referenced, so that we notice when torch removes it."""
 
     __slots__ = ("__weakref__",)
 
 
 @uses_private_names
 def on_destroy(group: Any, callback: Callable[[], None]) -> "weakref.finalize[[], Any]":
-    """Call back from inside `dist.destroy_process_group`, which has no hook of its own."""
+    """Run `callback` when `dist.destroy_process_group`, which has no hook, destroys `group`."""
     configs = c10d()._world.pg_backend_config
-    if not isinstance(watched := configs[group], _Watched):
-        configs[group] = watched = _Watched(watched)
-    finalizer = weakref.finalize(watched, callback)
+    if not isinstance(configs[group], _Watched):
+        configs[group] = _Watched(configs[group])
+    finalizer = weakref.finalize(configs[group], callback)
     finalizer.atexit = False
     return finalizer
 
@@ -52,8 +54,9 @@ def remove(group: Any) -> None:
     world = module._world
     if group not in world.pg_names:
         return
-    # The name of a default group that was replaced has gone to its successor.
-    if (name := world.pg_names.pop(group)) != DEFAULT_NAME or group is world.default_pg:
+    name = world.pg_names.pop(group)
+    # If the default group was replaced, its name now belongs to the new default group.
+    if name != DEFAULT_NAME or group is world.default_pg:
         module._unregister_process_group(name)
     world.tags_to_pg[""].remove(group)
     del world.tags_to_pg[world.pg_to_tag.pop(group)]
@@ -63,6 +66,8 @@ def remove(group: Any) -> None:
 
 
 class _Placeholder:
+    """Fills a row of the table of names. torch shuts down or aborts everything in that table."""
+
     def shutdown(self) -> None:
         pass
 
@@ -71,9 +76,9 @@ class _Placeholder:
 
 @uses_private_names
 def pad_names(count: int) -> None:
-    """Lengthen the table of names, whose length salts `new_group`'s names before 2.14.
+    """Add rows to the table of names. Before 2.14, `new_group` hashes its length into names.
 
-    With `use_local_synchronization=True`, ranks whose tables differ in length never meet.
+    With `use_local_synchronization=True`, ranks whose tables differ in length would hang.
     """
     if RELEASE < (2, 14):
         names = c10d()._world.pg_names
@@ -104,12 +109,12 @@ def default_store() -> tuple[Any, bool, bool]:
 
 @uses_private_names
 def set_default_group(group: Any) -> None:
-    """One that was made under another name also answers to the default group's."""
+    """Make `group` the default group, and register it under the default group's name too."""
     module = c10d()
     module._update_default_pg(group)
     module._unregister_process_group(DEFAULT_NAME)
     module._register_process_group(DEFAULT_NAME, group)
-    module._world.group_count = max(module._world.group_count, 1)  # `new_group` names by it.
+    module._world.group_count = max(module._world.group_count, 1)  # It names new groups.
 
 
 @uses_private_names
@@ -121,7 +126,7 @@ def clear_default_group() -> None:
 
 @uses_private_names
 def drop_default_group() -> list[Any]:
-    """Empty the tables, and return their groups untouched."""
+    """Empty the tables, and return their groups without shutting them down."""
     names = c10d()._world.pg_names
     groups = list(names)
     names.clear()  # This is the table that torch shuts groups down from.
@@ -139,15 +144,14 @@ def describe(group: Any, device_type: str) -> tuple[tuple[int, ...], str | None]
     return ranks, backends.get(device_type)
 
 
-@uses_private_names
-def is_entered(group: Any) -> bool:
-    """A default group is set a moment before torch knows its ranks."""
-    return group in c10d()._world.pg_group_ranks
-
-
 def is_simulated(group: Any) -> bool:
-    """Whether its other ranks are no processes."""
-    return c10d().get_backend(group) in ("fake", "threaded")
+    return c10d().get_backend(group) in SIMULATED
+
+
+@uses_private_names
+def named_groups() -> list[Any]:
+    """Like `groups`, but includes a default group whose ranks torch has not yet recorded."""
+    return [group for group in c10d()._world.pg_names if isinstance(group, c10d().ProcessGroup)]
 
 
 @uses_private_names
@@ -180,7 +184,7 @@ def knows_groups(names: Sequence[str]) -> bool:
 
 @uses_private_names
 def creator_of(transport: str) -> Callable[[Any, Any], Any]:
-    """What `add_backend` was given for a transport, under its own name or the prefixed one."""
+    """The function that `add_backend` registered for a transport, with or without the prefix."""
     plugins = c10d().Backend._plugins
     found = plugins.get(f"meshcore_{transport}".upper()) or plugins[transport.upper()]
     return found.creator_fn  # type: ignore[no-any-return]

@@ -1,1 +1,1 @@
-"""Threads, time, settings and wording, which every layer uses."""
+"""Threads, time, settings and formatting, which every layer uses."""

@@ -1,4 +1,4 @@
-"""`Background`: a thread for work that its caller may well end up doing itself."""
+"""`Background`: a thread for work that the caller will often do first."""
 
 import queue
 import threading
@@ -7,11 +7,10 @@ from collections.abc import Callable
 
 from meshcore._util.threads import NAME_PREFIX, join_threads
 
-#: The longest that work waits to begin, if its caller had been doing such work itself. It may wait
-#: as long for the GIL anyway.
+#: The longest delay before work begins while the thread polls. The GIL can delay it as much.
 _POLL_INTERVAL = 0.005
 _POLLS = 4
-#: A poll may fall between a call and its wait, which is no sign that the caller has other work.
+#: A poll may fall between a call and its wait, so the caller gets this long to take the work.
 _GRACE = 0.0005
 
 
@@ -32,7 +31,7 @@ class Background:
         self._polls_left = 0
 
     def request(self) -> None:
-        """Work is due, which the caller may yet do."""
+        """Announce work, which the caller may still do itself."""
         if not self._polls_left:
             self.wake()
 
@@ -52,21 +51,21 @@ class Background:
     def join(self, seconds: float) -> None:
         join_threads([self._thread], seconds)
 
-    def _caller_comes(self) -> bool:
+    def _caller_takes_over(self) -> bool:
         self.caller_ran = False
         time.sleep(_GRACE)
         return self.caller_ran
 
     def _serve(self) -> None:
-        going_on = True
-        while going_on:
+        is_running = True
+        while is_running:
             try:
-                going_on = self._calls.get(timeout=_POLL_INTERVAL if self._polls_left else None)
+                is_running = self._calls.get(timeout=_POLL_INTERVAL if self._polls_left else None)
             except queue.Empty:
-                if self._is_due() and self._caller_comes():
+                if self._is_due() and self._caller_takes_over():
                     continue
             self._polls_left = _POLLS if self.caller_ran else max(self._polls_left - 1, 0)
             self.caller_ran = False
-            if self._is_due() or not going_on:
+            if self._is_due() or not is_running:
                 self._polls_left = 0
                 self._run()

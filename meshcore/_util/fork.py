@@ -8,15 +8,15 @@ from typing import Protocol
 from meshcore.errors import ClosedError
 
 
-class Disownable(Protocol):
-    def disown(self) -> None:
-        """Runs in the child. From then on it must neither use nor close what it inherited."""
+class ForkAware(Protocol):
+    def after_fork(self) -> None:
+        """Runs in the child, which must then neither use nor close what it has inherited."""
 
 
-_owners: weakref.WeakSet[Disownable] = weakref.WeakSet()
+_owners: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 
 
-def disown_in_children(owner: Disownable) -> None:
+def register_for_fork(owner: ForkAware) -> None:
     _owners.add(owner)
 
 
@@ -27,12 +27,14 @@ def inherited_error(what: str) -> ClosedError:
     )
 
 
-def _disown_all() -> None:
+def _after_fork_in_child() -> None:
     for owner in list(_owners):
-        # Never freed, even at exit: Gloo's destructor would deafen the parent's sockets.
+        # It must never be freed, even at exit: Gloo's destructor would break the parent's
+        # connections.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-        owner.disown()
+        owner.after_fork()
     _owners.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_after_fork_in_child)

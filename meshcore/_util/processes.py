@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-#: UDP sockets on the ports given out last. They do not hinder TCP, but other choosers see them.
+#: UDP sockets on the last ports given out. They do not block TCP, but `free_port` sees them.
 _reservations: deque[socket.socket] = deque()
-_MOST_RESERVATIONS = 32
+_MAX_RESERVATIONS = 32
 
 
 def free_port() -> int:
@@ -37,7 +37,7 @@ def _reserve(port: int) -> bool:
         socket.create_server(("127.0.0.1", port)).close()
         on_failure.pop_all()
         _reservations.append(reservation)
-        if len(_reservations) > _MOST_RESERVATIONS:
+        if len(_reservations) > _MAX_RESERVATIONS:
             _reservations.popleft().close()
         return True
     return False
@@ -68,7 +68,7 @@ class ForkedRanks:
         context.set_forkserver_preload(["torch", "meshcore._mesh.mesh", *preload])
         self.logs = [folder / f"{index}.log" for index in range(len(environments))]
         self.processes = [
-            context.Process(target=_be_rank, args=(main, {**os.environ, **environment}, log))
+            context.Process(target=_run_rank, args=(main, {**os.environ, **environment}, log))
             for environment, log in zip(environments, self.logs, strict=True)
         ]
         for process, log in zip(self.processes, self.logs, strict=True):
@@ -113,7 +113,7 @@ class LaunchedRanks:
         self._launcher.wait()
 
 
-def _be_rank(main: Callable[[], Any], environment: dict[str, str], log: Path) -> None:
+def _run_rank(main: Callable[[], Any], environment: dict[str, str], log: Path) -> None:
     import torch
 
     with log.open("a") as file:
@@ -123,17 +123,19 @@ def _be_rank(main: Callable[[], Any], environment: dict[str, str], log: Path) ->
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
-    # multiprocessing skips Python's own way of ending, on which closing a world depends.
+    # multiprocessing runs no exit hooks, and closing a world depends on them. As in a script, they
+    # can see an uncaught exception, but not an exit code.
+    code = None
     try:
         main()
-    except SystemExit:
-        raise
-    except BaseException as error:
-        sys.last_value = error
+    except SystemExit as request:
+        code = request.code
+    except BaseException:
         traceback.print_exc()
-        sys.exit(1)
-    finally:
         atexit._run_exitfuncs()
+        code = 1
+    atexit._run_exitfuncs()
+    sys.exit(code)
 
 
 if __name__ == "__main__":

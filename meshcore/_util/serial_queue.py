@@ -14,7 +14,7 @@ class SerialQueue:
         #: The job that is running, if any, and those after it, each with a function and arguments.
         self.unfinished: deque[tuple[Job, Callable[..., object], tuple[Any, ...]]] = deque()
         self.background = Background(name, self._is_due, self._run_all)
-        self._turn = threading.Lock()
+        self._running = threading.Lock()
 
     def submit(self, function: Callable[..., object], *arguments: Any) -> Job:
         self.unfinished.append((job := Job(), function, arguments))
@@ -22,24 +22,24 @@ class SerialQueue:
         return job
 
     def run_until(self, job: Job) -> None:
-        """Run the jobs up to this one on the calling thread, unless the queue's own has begun."""
-        if not job.ended and self._turn.acquire(False):
+        """Run the jobs up to this one here, unless the queue's thread has begun them."""
+        if not job.ended and self._running.acquire(False):
             self.background.caller_ran = True
             try:
                 while not job.ended:
                     if error := self._run_next():
-                        raise error  # Ctrl-C is for the caller, whichever job it hit.
+                        raise error  # The caller must see Ctrl-C, whichever job it hit.
             finally:
-                self._turn.release()
+                self._running.release()
                 if self.unfinished:
                     self.background.wake()
 
     def _is_due(self) -> bool:
-        """A caller that has the turn wakes the thread if it leaves jobs behind."""
-        return bool(self.unfinished) and not self._turn.locked()
+        """A caller that is running jobs wakes the thread itself if it leaves any."""
+        return bool(self.unfinished) and not self._running.locked()
 
     def _run_all(self) -> None:
-        with self._turn:
+        with self._running:
             while self.unfinished:
                 self._run_next()
 

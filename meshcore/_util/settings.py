@@ -9,14 +9,13 @@ from meshcore.errors import MeshError
 
 Timeout = float | timedelta
 
-_DEFAULT_TIMEOUT = timedelta(minutes=10)
 # c10d counts whole milliseconds, reads 0 as "wait for ever", and polls with a 32-bit count.
 _SHORTEST = timedelta(milliseconds=1)
 LONGEST_TIMEOUT = timedelta(days=20)
 
 
 def as_timeout(value: object, name: str = "timeout") -> timedelta:
-    """Check seconds or a timedelta. Anything past the longest wait that c10d has is cut to it."""
+    """Check seconds or a timedelta. A value above c10d's longest wait is lowered to that."""
     if type(value) is timedelta and _SHORTEST <= value <= LONGEST_TIMEOUT:
         return value
     plain: Any = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's.
@@ -32,12 +31,18 @@ def as_timeout(value: object, name: str = "timeout") -> timedelta:
     return timedelta(seconds=min(float(seconds), LONGEST_TIMEOUT.total_seconds()))
 
 
-def timeout_or_default(value: Timeout | None) -> timedelta:
+def default_timeout(device_type: str) -> timedelta:
+    """The timeout that torch gives a group on this device, if it is given none."""
+    return timedelta(minutes=10 if device_type == "cuda" else 30)
+
+
+def requested_timeout(value: Timeout | None) -> timedelta | None:
+    """The user's timeout: `value`, or else `MESHCORE_TIMEOUT`."""
     if value is not None:
         return as_timeout(value)
     text = os.environ.get("MESHCORE_TIMEOUT", "").strip()
     if not text:
-        return _DEFAULT_TIMEOUT
+        return None
     try:
         seconds = float(text)
     except ValueError:
@@ -52,9 +57,16 @@ def job_id_from_user() -> str | None:
 
 
 def checks_collectives() -> bool:
-    text = os.environ.get("MESHCORE_CHECK", "").strip().lower()
-    if text in ("", "0", "false", "no", "off"):
+    return bool(switch("MESHCORE_CHECK"))
+
+
+def switch(name: str) -> bool | None:
+    """A variable that is on or off, or None if it is not set."""
+    text = os.environ.get(name, "").strip().lower()
+    if not text:
+        return None
+    if text in ("0", "false", "no", "off"):
         return False
     if text in ("1", "true", "yes", "on"):
         return True
-    raise MeshError(f"MESHCORE_CHECK must be 1 or 0, got {text!r}.")
+    raise MeshError(f"{name} must be 1 or 0, got {text!r}.")

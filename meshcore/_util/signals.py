@@ -9,7 +9,7 @@ _SIGNALS = signal.valid_signals()
 
 
 def from_signal_handler(error: BaseException) -> bool:
-    """An alarm's `TimeoutError`, or a data loader's `RuntimeError`, looks like a backend's."""
+    """A handler's `TimeoutError` or `RuntimeError` would otherwise pass for a backend's error."""
     handlers = (signal.getsignal(number) for number in _SIGNALS)
     installed = {getattr(handler, "__code__", None) for handler in handlers if callable(handler)}
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -17,7 +17,7 @@ def from_signal_handler(error: BaseException) -> bool:
 
 
 def _is_handler(frame: FrameType) -> bool:
-    """For one that is wrapped, or no longer installed: it is passed its own caller's frame."""
+    """Recognize a wrapped or uninstalled handler: it is passed the frame of its own caller."""
     names, rest, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
     if rest and isinstance(values.get(rest), tuple):
@@ -26,6 +26,6 @@ def _is_handler(frame: FrameType) -> bool:
 
 
 def reraise_from_signal_handler(error: BaseException) -> None:
-    """Begin each `except` around a wait with this."""
+    """Call this first in each `except` clause around a wait."""
     if from_signal_handler(error):
         raise error

@@ -4,10 +4,7 @@ They are daemons, unlike those of `concurrent.futures`, whose exit hook would wa
 """
 
 import contextlib
-import functools
-import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -20,13 +17,10 @@ T = TypeVar("T")
 _Inbox = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 
 NAME_PREFIX = "meshcore-"
-_RESERVE_NAME = "meshcore reserve"
-# Python runs signal handlers only between waits, if the kernel gave the signal to another thread.
+# If the kernel gives a signal to another thread, Python runs its handler only between two waits.
 WAIT_SLICE = 0.25
 # Start-up has dozens of short jobs in a row, and starting a thread costs more than most of them.
-_IDLE_LIFE = 0.1
-#: Python 3.12.0 to 3.12.2 start no thread in an exit hook, so some are started ahead there.
-RESERVED_FOR_EXIT = 16 if (3, 12) <= sys.version_info < (3, 12, 3) else 0
+_IDLE_SECONDS = 0.1
 
 
 class ThreadPool:
@@ -45,21 +39,14 @@ class ThreadPool:
         except IndexError:
             inbox = _Inbox()
             thread = threading.Thread(target=self._work, args=[inbox], name=self._name, daemon=True)
-            reserve = _reserve(os.getpid()) if RESERVED_FOR_EXIT else None
-            try:
-                thread.start()
-            except RuntimeError:
-                if reserve is None:
-                    raise
-                reserve.put((future, job))
-                return future
+            thread.start()
             self._threads -= {other for other in list(self._threads) if not other.is_alive()}
             self._threads.add(thread)
         inbox.put((future, job))
         return future
 
     def close(self, seconds: float = WAIT_SLICE) -> None:
-        """Join the threads. One that is stuck for longer than this ends with its job."""
+        """Join the threads. One that is stuck for longer than `seconds` ends when its job does."""
         self._closed = True
         with contextlib.suppress(IndexError):
             while True:
@@ -76,40 +63,28 @@ class ThreadPool:
 
     def _next(self, inbox: _Inbox) -> Any:
         with contextlib.suppress(queue.Empty):
-            return inbox.get(timeout=0 if self._closed else _IDLE_LIFE)
+            return inbox.get(timeout=0 if self._closed else _IDLE_SECONDS)
         with contextlib.suppress(ValueError):
             return self._idle.remove(inbox)
         return inbox.get()  # `submit` has just taken this thread.
 
 
-@functools.cache
-def _reserve(process: int) -> _Inbox:
-    """The inbox of threads that idle until the process ends. Nothing waits for them."""
-    inbox = _Inbox()
-
-    def serve() -> None:
-        for item in iter(inbox.get, None):
-            settle(*item)
-
-    with contextlib.suppress(RuntimeError):  # It is too late already, and the jobs time out.
-        for _ in range(RESERVED_FOR_EXIT):
-            threading.Thread(target=serve, name=_RESERVE_NAME, daemon=True).start()
-    return inbox
-
-
 def is_own_thread() -> bool:
-    return threading.current_thread().name.startswith((NAME_PREFIX, _RESERVE_NAME))
+    return threading.current_thread().name.startswith(NAME_PREFIX)
 
 
 def settle(future: Future[T], job: Callable[[], T]) -> None:
+    """Run `job`, and put its result or its exception in `future`."""
     try:
         future.set_result(job())
     except BaseException as error:
         future.set_exception(error)
 
 
-def finishes(future: Future[Any], seconds: float, give_up: Callable[[], object] = bool) -> bool:
-    """Wait at most `seconds`, and say whether the job has ended, well or badly."""
+def wait_for_future(
+    future: Future[Any], seconds: float, give_up: Callable[[], object] = bool
+) -> bool:
+    """Wait at most `seconds`, or until `give_up`. Returns whether the future is done."""
     deadline = time.monotonic() + seconds
     while not (future.done() or give_up()) and (remaining := deadline - time.monotonic()) > 0:
         try:

@@ -1,1 +1,1 @@
-"""Watching every torch group in the process, and naming the rank at fault while the job runs."""
+"""The watchdog: a recorder in each rank, and a monitor process on each host that reads it."""

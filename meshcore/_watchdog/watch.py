@@ -1,17 +1,18 @@
-"""`watch`, and the one watchdog that a process has."""
+"""Switching the watchdog on and off. The recorder is imported only when it is needed."""
 
-import atexit
 import os
+import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._torch.compat import has_distributed
-from meshcore._util.exit_code import cause_of_exit
 from meshcore._util.settings import Timeout
-from meshcore._watchdog.loop import Loop
-from meshcore._watchdog.observing import own_groups
-from meshcore._watchdog.report import Entry, write
-from meshcore._watchdog.settings import File, Settings
+from meshcore._watchdog.settings import RUN_VARIABLE, File, Settings, is_asked_for
+from meshcore.errors import MeshError
+
+if TYPE_CHECKING:
+    from meshcore._watchdog.recorder.watcher import Watcher
+    from meshcore._watchdog.report import ReportEntry
 
 
 class Watchdog:
@@ -20,27 +21,38 @@ class Watchdog:
     __module__ = "meshcore"
 
     def __init__(self) -> None:
-        self._loop: Loop | None = None
-        #: What the user asked for. While it is None, the default world decides.
-        self._chosen: Settings | None = None
+        self._watcher: Watcher | None = None
+        #: Whether `watch` or `stop` was called. If so, the environment has no more say.
+        self._chosen = False
+        #: The variables that `watch` has set, with their earlier values.
+        self._replaced: dict[str, str | None] = {}
 
     def stop(self) -> None:
         """Stop watching this rank, until `watch` is called again. Repeating it is harmless."""
-        self._chosen = Settings(warn_after=0)
-        self._run_with(self._chosen)
+        self._chosen = True
+        self._export({})
+        self._run_with(Settings(warn_after=0))
+
+    def _export(self, variables: dict[str, str]) -> None:
+        for name, value in self._replaced.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        self._replaced = {name: os.environ.get(name) for name in variables}
+        os.environ.update(variables)
 
     def _run_with(self, settings: Settings) -> None:
-        if not (settings.warn_after and has_distributed()):
-            loop, self._loop = self._loop, None
-            if loop:
-                loop.close()
-        elif self._loop:
-            self._loop.settings = settings
+        if not (settings.warn_after and has_distributed() and sys.platform == "linux"):
+            watcher, self._watcher = self._watcher, None
+            if watcher:
+                watcher.close()
+        elif self._watcher:
+            self._watcher.configure(settings)
         else:
-            self._loop = Loop(settings)
-            # Hooks run from the last to the first, and this one must see the groups still open.
-            atexit.unregister(at_exit)
-            atexit.register(at_exit)
+            from meshcore._watchdog.recorder.watcher import Watcher
+
+            self._watcher = Watcher(settings)
 
 
 _watchdog = Watchdog()
@@ -50,70 +62,44 @@ def watch(
     warn_after: Timeout | None = None,
     abort_after: Timeout | None = None,
     report: File | None = None,
+    *,
+    on_fault: "Callable[[ReportEntry], object] | None" = None,
+    abort_grace: Timeout | None = None,
+    metrics: File | None = None,
 ) -> Watchdog:
     """Watch every torch group in this process, and name the rank at fault when the job hangs.
 
-    Call it on every rank, before or after `init_process_group`. It does not communicate. A wait of
-    `warn_after` seconds is explained, and one of `abort_after` ends the job. `report` is a file
-    that gets a line of JSON for each fault. What is left out stays as an earlier call set it, or
-    else comes from `MESHCORE_WARN_AFTER` (30), `MESHCORE_ABORT_AFTER` and `MESHCORE_REPORT`.
+    Call it on every rank, before or after `init_process_group`, or in the script that starts the
+    ranks. It does not communicate. A wait of `warn_after` seconds is explained, and one of
+    `abort_after` ends the job. `report` is a file that gets a line of JSON for each fault, and
+    `metrics` one for Prometheus. What is left out stays as an earlier call set it, or else comes
+    from a variable such as `MESHCORE_WARN_AFTER`.
+
+    `on_fault(fault)` is called in this process, on a thread, for each such line. It must not call a
+    collective. An abort waits for it, for at most `abort_grace` seconds.
     """
-    running = _watchdog._loop.settings if _watchdog._loop else Settings.from_environment()
-    return watch_with(running.overridden(warn_after, abort_after, report))
-
-
-def watch_with(settings: Settings) -> Watchdog:
-    _watchdog._chosen = settings
+    if on_fault is not None and not callable(on_fault):
+        raise MeshError(f"on_fault must be a function that takes the fault, got {on_fault!r}.")
+    running = _watchdog._watcher.settings if _watchdog._watcher else Settings.from_environment()
+    seconds = {"warn_after": warn_after, "abort_after": abort_after, "abort_grace": abort_grace}
+    settings = running.overridden({**seconds, "report": report, "metrics": metrics})
+    _watchdog._chosen = True
+    _watchdog._export(settings.as_environment() if settings.warn_after else {})
     _watchdog._run_with(settings)
+    if on_fault is not None and _watchdog._watcher:
+        _watchdog._watcher.callbacks.on_fault = on_fault
     return _watchdog
 
 
-def default_world_began(diagnoser: Diagnoser, settings: Settings) -> None:
-    own_groups.diagnoser = diagnoser
-    if _watchdog._chosen is None:
-        _watchdog._run_with(settings)
+def watch_from_import() -> None:
+    """At the end of `import torch`, if `MESHCORE_WATCH` is set."""
+    if os.environ.get(RUN_VARIABLE) == str(os.getpid()) and has_distributed():
+        import meshcore
+
+        meshcore.register_with_torch()
+    watch_if_asked()
 
 
-def default_world_shrinks(diagnoser: Diagnoser) -> None:
-    """Its faults are for the shrink to name, and a rank that is left out must disturb nobody."""
-    if own_groups.diagnoser is diagnoser and (loop := _watchdog._loop):
-        loop.drop_job()
-
-
-def move_keys(scope: str, launchers_store: tuple[str, int] | None) -> Callable[[], None]:
-    """For the next default group, which comes of a shrink. Returns what undoes it."""
-    own_groups.shrunk = own_groups.Shrunk(scope, launchers_store)
-    return lambda: setattr(own_groups, "shrunk", None)
-
-
-def announce(entry: Entry, settings: Settings) -> bool:
-    """Returns False if the watchdog is off. `settings` are the default world's."""
-    settings = _watchdog._chosen or settings
-    if settings.warn_after:
-        write(entry, settings.report)
-    return bool(settings.warn_after)
-
-
-def default_world_ends(diagnoser: Diagnoser, crash: BaseException | None) -> None:
-    if own_groups.diagnoser is diagnoser:
-        leave(crash, final=False)
-        own_groups.diagnoser = None
-        if _watchdog._chosen is None:
-            _watchdog._run_with(Settings(warn_after=0))
-
-
-def leave(error: BaseException | None, *, final: bool) -> None:
-    if loop := _watchdog._loop:
-        loop.leave(error, final=final)
-
-
-def at_exit() -> None:
-    leave(cause_of_exit(), final=True)
-    _watchdog.stop()
-
-
-def _forget_in_child() -> None:
-    _watchdog._loop = _watchdog._chosen = own_groups.diagnoser = own_groups.shrunk = None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+def watch_if_asked() -> None:
+    if not (_watchdog._chosen or _watchdog._watcher) and is_asked_for():
+        _watchdog._run_with(Settings.from_environment())

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from meshcore._comm.connections.native import wrap_native
+from meshcore._comm import registry
+from meshcore._comm.connections.connect import wrap_native
 from meshcore._comm.group import Group
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
 from meshcore._torch import native_group, tables
-from meshcore._util.wording import name_ranks
-from meshcore._watchdog.observing import own_groups
+from meshcore._util.formatting import format_ranks
 from meshcore._world.group_cache import Request
 from meshcore._world.state import WorldState
 from meshcore.backend import GroupSpec, NativeBackend, Options
@@ -19,7 +19,7 @@ from meshcore.errors import MeshError, UnsupportedError
 
 
 class _UnknownBackend(NativeBackend):
-    """A c10d backend that no plugin describes, of which only the commonplace is assumed."""
+    """A c10d backend that no plugin describes, so only what all backends have is assumed."""
 
     def __init__(self, name: str, device_type: str) -> None:
         self.name = name
@@ -41,7 +41,7 @@ def members_of(process_group: Any) -> tuple[int, ...]:
 
 
 def device_in_use(world: WorldState, device_type: str, process_group: Any) -> torch.device:
-    """With groups that exist, the device has been chosen, even if it is device 0."""
+    """Since groups exist already, the user has chosen the device, even if it is device 0."""
     if world.origin.simulated:
         return torch.device(device_type)
     if device_type not in world.devices:
@@ -58,45 +58,45 @@ def _require_backend(process_group: Any, device_type: str) -> tuple[tuple[int, .
     native = native_group.backend_of(process_group, torch.device(device_type))
     if name is None or native is None:
         raise MeshError(
-            f"The group of {name_ranks(ranks)} has no backend for {device_type!r} tensors. "
+            f"The group of {format_ranks(ranks)} has no backend for {device_type!r} tensors. "
             "Pass the device type that it was made for."
         )
     return ranks, name, native
 
 
 def choice_behind(group: Group) -> Choice:
-    """What groups that are derived from this one inherit."""
+    """The backend and options that groups derived from this one inherit."""
     if isinstance(group.backend, _UnknownBackend) or "meta" in group.backend.device_types:
         return Choice(None, Options(timeout=group.connection.spec.timeout))
     return Choice(group.backend.name, group.connection.spec.options)
 
 
+def default_group_timeout() -> timedelta | None:
+    """The timeout of the default group that the user made, if its backends tell it."""
+    process_group = tables.default_group()
+    if transport := registry.find(process_group.group_name):
+        return timedelta(seconds=transport.seconds)
+    device_types = tables.members_and_backends(process_group)[1]
+    natives = (native_group.backend_of(process_group, torch.device(kind)) for kind in device_types)
+    return max(filter(None, map(tables.timeout_of, natives)), default=None)
+
+
 def default_request(world: WorldState) -> Request:
-    """What gives a group like the default one that the user made."""
+    """A request for a group like the default group that the user made."""
     process_group = tables.default_group()
     names = tables.members_and_backends(process_group)[1]
     device = world.device if world.device.type in names else torch.device("cpu")
-    _, name, native = _require_backend(process_group, device.type)
+    name = _require_backend(process_group, device.type)[1]
     if names.get("cpu", name) != name:
         name = f"cpu:{names['cpu']},{device.type}:{name}"
-    transport = own_groups.find(process_group.group_name)
-    timeout = timedelta(seconds=transport.seconds) if transport else tables.timeout_of(native)
-    timeout = timeout or world.choice.timeout
+    timeout = default_group_timeout() or world.choice.timeout
     choice = Choice(name.replace("meshcore_", ""), Options(timeout=timeout))
-    world.groups.candidates(choice, device.type)  # Without a plugin, this says so.
+    world.groups.candidates(choice, device.type)  # This raises if no plugin serves it.
     return world.request_for_all(choice, device)
 
 
-def refuse_retiming_adopted(group: Group) -> None:
-    if group.key is None and group.process_group() is tables.default_group():
-        raise UnsupportedError(
-            "meshcore does not re-time a default group that it adopted. "
-            "Pass timeout= to dist.init_process_group, or make the mesh with init_device_mesh."
-        )
-
-
 def adopt_group(world: WorldState, process_group: Any, device: torch.device, label: str) -> Group:
-    """The `Group` for a torch group, which is ours already if it came from a mesh."""
+    """The `Group` for a torch group. If that came from a mesh, the `Group` exists already."""
     for group in world.groups.all():
         if not group.stopped and group.name == process_group.group_name:
             group.add_label(label)

@@ -6,18 +6,19 @@ from functools import partial
 
 import torch
 
-from meshcore._control.rendezvous import JoinRequest, join_store
-from meshcore._control.store import StoreClient
-from meshcore._control.tcp import join_launch
 from meshcore._launch.detect import detect_launch, launch_at
 from meshcore._plugins.choice import BackendArgument
+from meshcore._store.client import StoreClient, StoreOwner
+from meshcore._store.connect import join_launch
+from meshcore._store.rendezvous import JoinRequest, join_store
 from meshcore._torch import tables
 from meshcore._torch.compat import c10d, has_distributed
-from meshcore._util.settings import Timeout, as_timeout, job_id_from_user
-from meshcore._world import devices
-from meshcore._world.state import Origin, WorldState
+from meshcore._util.settings import Timeout, as_timeout, job_id_from_user, requested_timeout
+from meshcore._world import devices, events
+from meshcore._world.origin import Origin
+from meshcore._world.state import WorldState
 from meshcore._world.torch_bridge import TorchBridge
-from meshcore._world.world import World, as_place, new_state
+from meshcore._world.world import World, check_rank_and_size, new_state, world_of
 from meshcore.errors import MeshError
 
 #: A rank and a world size that the user gave.
@@ -32,12 +33,14 @@ def init(
     placement: str = "rank",
     rank: int | None = None,
     world_size: int | None = None,
+    survive: bool = False,
 ) -> World:
     """Make the default world from the launcher's environment. Collective over all ranks.
 
     It becomes torch's default process group, or adopts the one that exists. `backend` and
     `timeout` are the defaults of its meshes. `placement="host"` renumbers the ranks so that each
-    host's are consecutive. `rank` and `world_size` stand in for a launcher, as under `mp.spawn`.
+    host's are consecutive. `rank` and `world_size` replace a launcher, as under `mp.spawn`.
+    `survive=True` sets up the backends so that this process outlives a peer, and can `shrink`.
     The first mesh calls this if you did not. A second call returns the same world, unless it asks
     for something else.
     """
@@ -46,20 +49,32 @@ def init(
         raise MeshError(f"placement must be 'rank' or 'host', got {placement!r}.")
     if (rank is None) != (world_size is None):
         raise MeshError("Pass both rank and world_size, or neither.")
-    place = None if rank is None else as_place(rank, world_size)
+    if not isinstance(survive, bool):
+        raise MeshError(f"survive must be True or False, got {survive!r}.")
+    place = None if rank is None else check_rank_and_size(rank, world_size)
     if WorldState.default is not None:
         _require_no_change(WorldState.default, device, backend, timeout, rule, place)
+    if survive:
+        from meshcore._world import survival
+
+        survival.require_no_watchdog()
     with default_world(device, timeout, backend, rule, place) as state:
+        if survive:
+            survival.prepare_backends(state)
         state.join()
         if has_distributed():
             state.install()
-    return state.world
+    return world_of(state)
 
 
 def shutdown() -> None:
-    """Close the default world, if there is one. All ranks call it. Exit does so too."""
+    """Close the default world, if there is one. All ranks call it.
+
+    It waits for the calls in flight. If meshcore started the store, rank 0 also keeps that up until
+    all ranks have closed. A world that is still open at exit waits for only a few seconds.
+    """
     if WorldState.default is not None:
-        WorldState.default.world.close()
+        WorldState.default.close_by_user()
 
 
 @contextlib.contextmanager
@@ -70,16 +85,21 @@ def default_world(
     placement: str = "rank",
     place: _Place = None,
 ) -> Iterator[WorldState]:
-    """The default world. A new one has not met the others yet, and ends if its first use fails."""
+    """Yield the default world. A new one has not joined yet, and closes if its first use fails."""
     if WorldState.default is not None:
         WorldState.default.require_open()
         yield WorldState.default
         return
+    events.load_subscribers()
     if tables.default_group() is None:
         state = new_state(launched(placement, place), device, timeout, backend)
+        state.diagnoser.is_default = True
     else:
+        from meshcore._world.adopted import default_group_timeout
+
+        timeout = requested_timeout(timeout) or default_group_timeout()
         state = new_state(_adopted(placement, place), _bound_device(device), timeout, backend)
-        state.stand_behind_torch(TorchBridge(state.world.close))
+        state.install_as_default(TorchBridge(state.close_by_user))
     WorldState.default = state
     try:
         yield state
@@ -95,7 +115,7 @@ def launched(placement: str, place: _Place = None) -> Origin:
     if launch.world_size == 1:
         return Origin(request)
     c10d()
-    return Origin(request, partial(join_launch, launch))
+    return Origin(request, partial(join_launch, launch), launch=launch)
 
 
 def _adopted(placement: str, place: _Place) -> Origin:
@@ -115,15 +135,16 @@ def _adopted(placement: str, place: _Place) -> Origin:
     if torch.distributed.get_backend(group) == "fake":
         return Origin(request, simulated=True)
     store, in_rank_zero, in_agent = tables.default_store()
-    client = StoreClient(store, host_rank=0 if in_rank_zero else None, outlives_ranks=in_agent)
+    owner = StoreOwner.LAUNCHER if in_agent else StoreOwner.USER
+    client = StoreClient(store, StoreOwner.TORCH if in_rank_zero else owner)
     return Origin(request, partial(join_store, client) if request.size > 1 else None)
 
 
 def _bound_device(device: object) -> object:
     """A device that was given to `init_process_group` is the user's choice."""
     bound, wanted = tables.default_group().bound_device_id, devices.as_device(device)
-    undecided = wanted is None or (bound and wanted == torch.device(bound.type))
-    return bound if bound and undecided else device
+    is_unspecific = wanted is None or (bound and wanted == torch.device(bound.type))
+    return bound if bound and is_unspecific else device
 
 
 def _require_no_change(
@@ -135,14 +156,14 @@ def _require_no_change(
     place: _Place,
 ) -> None:
     wanted, request = devices.as_device(device), state.origin.request
-    kept = {
+    unchanged = {
         "device": wanted in (None, state.device, torch.device(state.device.type)),
         "backend": state.choice.overridden(backend) == state.choice,
         "timeout": timeout is None or as_timeout(timeout) == state.choice.timeout,
         "placement": placement in ("rank", request.placement),
         "rank or world_size": place in (None, (request.rank, request.size)),
     }
-    if changed := [setting for setting, same in kept.items() if not same]:
+    if changed := [setting for setting, same in unchanged.items() if not same]:
         raise MeshError(
             f"The default world exists already, with another {' and '.join(changed)}. Call "
             "meshcore.init() before the first mesh, or meshcore.shutdown() before this call."

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
-from meshcore._control.agreement import Agreement
-from meshcore._control.proposals import Proposal
 from meshcore._plugins import catalog
-from meshcore._util.wording import name_error, name_ranks, quoted
+from meshcore._store.agreement import Agreement
+from meshcore._store.proposals import Proposal
+from meshcore._util.formatting import format_error, format_quoted, format_ranks
 from meshcore.backend import Backend, GroupSpec
 from meshcore.errors import DeviceError, MeshError
 
@@ -42,11 +42,11 @@ def as_device_type(device_type: object) -> str | None:
 
 
 def _choices() -> str:
-    return quoted(["auto", *catalog.known_device_types()])
+    return format_quoted(["auto", *catalog.known_device_types()])
 
 
 def automatic_type() -> str:
-    """The accelerator, if there is one that has collectives, even when its plugin is missing."""
+    """The type of the accelerator, if it can have collectives, even when its plugin is missing."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None and accelerator.type != "mps":
         return accelerator.type
@@ -75,7 +75,7 @@ def _device_backend(device_type: str, rank: int) -> tuple[Backend, int]:
         except (RuntimeError, AssertionError) as error:  # torch asserts that it has the device.
             if device_type in catalog.automatic_types(backend):
                 raise DeviceError(
-                    f"rank {rank} cannot list its {device_type} devices ({name_error(error)}). "
+                    f"rank {rank} cannot list its {device_type} devices ({format_error(error)}). "
                     "Check the driver.",
                     ranks=[rank],
                 ) from error
@@ -83,12 +83,12 @@ def _device_backend(device_type: str, rank: int) -> tuple[Backend, int]:
 
 
 def choose_and_bind(wanted: torch.device, rank: int, local_rank: int) -> torch.device:
-    """The user's choice stands. Otherwise a host's devices go to its ranks in order."""
+    """Use the device that the user chose. Otherwise a host's devices go to its ranks in order."""
     backend, count = _device_backend(wanted.type, rank)
     index = wanted.index
     if index is None:
-        # Device 0 is no sign of a choice: an import that starts the runtime makes it current.
-        # With too few devices, ranks double up, and a backend that cannot share says who did.
+        # Device 0 may not be the user's choice: any import that starts the runtime selects it.
+        # With too few devices, ranks share them, and `check_no_sharing` may then name them.
         index = backend.current_device(wanted.type) or local_rank % count
     device = torch.device(wanted.type, index)
     if index >= count:
@@ -101,7 +101,7 @@ def choose_and_bind(wanted: torch.device, rank: int, local_rank: int) -> torch.d
         backend.bind_device(device)
     except RuntimeError as error:
         raise DeviceError(
-            f"rank {rank} cannot use {device} ({name_error(error)}).", ranks=[rank]
+            f"rank {rank} cannot use {device} ({format_error(error)}).", ranks=[rank]
         ) from error
     return device
 
@@ -112,8 +112,8 @@ class _DeviceInUse:
     name: str
 
 
-def refuse_sharing(agreement: Agreement, step: str, backend: Backend, spec: GroupSpec) -> None:
-    """Collective over the group, unless its backend does not mind."""
+def check_no_sharing(agreement: Agreement, step: str, backend: Backend, spec: GroupSpec) -> None:
+    """Collective over the group, unless its backend lets ranks share a device."""
     device = spec.device
     if device.index is not None and not backend.shares_devices:
         own = _DeviceInUse(str(backend.device_ids(device.type)[device.index]), str(device))
@@ -130,7 +130,7 @@ def _find_sharing(backend: str, kind: str, proposals: list[Proposal[_DeviceInUse
         return proposals[0].offer
     lines = [f"The backend {backend!r} needs one {kind} device for each rank."]
     for found in shared[:8]:
-        who, first = name_ranks(user.process.rank for user in found), found[0]
+        who, first = format_ranks(user.process.rank for user in found), found[0]
         lines.append(
             f"  {who} on {first.process.host} use {first.offer.name} (id {first.offer.id})"
         )

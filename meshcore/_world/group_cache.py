@@ -9,19 +9,18 @@ from typing import Any, NamedTuple
 import torch
 
 from meshcore._comm.builtin_backends import UnusedBackend
-from meshcore._comm.connections import connect
 from meshcore._comm.connections.base import Connection
 from meshcore._comm.group import Group
-from meshcore._comm.stream_monitor import monitor
-from meshcore._control.agreement import Agreement
-from meshcore._control.identity import digest, name_with_hosts
-from meshcore._control.proposals import Proposal
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice, describe_options
+from meshcore._store.agreement import Agreement
+from meshcore._store.identity import digest, format_ranks_with_hosts
+from meshcore._store.proposals import Proposal
 from meshcore._torch import stores
-from meshcore._util.wording import listed, name_ranks
+from meshcore._util.formatting import format_list, format_ranks
 from meshcore._world import devices
+from meshcore._world.connect import connect, start_monitoring, stop_monitoring
 from meshcore.backend import Backend, GroupSpec, NativeBackend, Options
 from meshcore.errors import BackendUnavailableError, CommError
 
@@ -45,18 +44,18 @@ class Request:
     description: str
     #: Whether an automatic choice puts c10d backends first.
     prefer_native: bool = False
-    #: What torch is to know a new group by. None makes one up.
+    #: A new group's name in torch's tables. With None, one is generated.
     name: str | None = None
 
 
 @dataclass(frozen=True)
 class Stale:
-    """The ids of groups that new meshes must not get. One member may know what others do not."""
+    """The ids of groups that new meshes must not get. Members may differ in what they know."""
 
     failed: set[str] = field(default_factory=set)
     destroyed: set[str] = field(default_factory=set)
     retimed: set[str] = field(default_factory=set)
-    #: Those that a live mesh has re-timed. The others can have their first timeout back.
+    #: Those whose timeout a live mesh has changed. The others can have their first timeout back.
     held: set[str] = field(default_factory=set)
     #: Whether any group may have to be connected.
     opens: bool = False
@@ -94,23 +93,22 @@ class GroupCache:
     def add(self, connection: Connection, group_id: str, label: str, key: Any = None) -> Group:
         group = Group(connection, group_id, label, self._diagnoser, key=key, checked=self.checked)
         self._all.append(group)
-        if connection.on_stream:
-            monitor().add(group)
+        start_monitoring(group)
         return group
 
     def remove(self, groups: Iterable[Group]) -> list[Group]:
-        """Closing them is for the caller."""
+        """The caller must close them."""
         if gone := list(groups):
-            monitor().remove(gone)
+            stop_monitoring(gone)
             self._all = [group for group in self._all if group not in gone]
             self._shared = {key: g for key, g in self._shared.items() if g not in gone}
         return gone
 
     def stop_monitoring(self) -> None:
-        monitor().remove(self._all)
+        stop_monitoring(self._all)
 
     def stale(self, members: Sequence[int], *, opens: bool) -> Stale:
-        """Only groups inside `members` count, since all of a group must give it up together."""
+        """Only groups inside `members` count, since a group's members must all drop it together."""
 
         def inside(groups: Iterable[Group]) -> set[str]:
             return {group.id for group in groups if set(group.ranks).issubset(members)}
@@ -128,7 +126,7 @@ class GroupCache:
         )
 
     def retire(self, stale: Stale) -> list[Group]:
-        """Stop handing out the groups that all members have agreed on. Returns the ended ones."""
+        """Stop handing out the groups that are `stale` on any member. Returns the ended ones."""
         ended, self._held = stale.failed | stale.destroyed, stale.held
         retimed = [group for group in self._shared.values() if group.id in stale.retimed]
         self._retimed = [group for group in self._retimed + retimed if group.id not in ended]
@@ -151,7 +149,7 @@ class GroupCache:
     def claims(self, choice: Choice, device_type: str, of: str) -> dict[str, str]:
         """What ranks must agree on before they use `choice`."""
         try:
-            names = listed(backend.name for backend in self.candidates(choice, device_type))
+            names = format_list(backend.name for backend in self.candidates(choice, device_type))
             backend = names if choice.name else f"automatic, from {names}"
             if not self._simulated and catalog.cpu_side(choice.name, device_type):
                 backend += ", with gloo for the CPU"
@@ -166,15 +164,15 @@ class GroupCache:
         return group
 
     def has(self, request: Request) -> bool:
-        """Whether `find` would. A backend that is unusable here is for the agreement to report."""
+        """Whether `find` would succeed. An unusable backend is left for the agreement to report."""
         with contextlib.suppress(BackendUnavailableError):
             return self._serving(request) is not None
         return False
 
     def spanning(self, backend: Backend, size: int) -> Group | None:
-        """A sound group of `backend` over all `size` ranks in order, the same one on each."""
+        """A healthy group of `backend` over all `size` ranks in order. Each finds the same one."""
         everyone = tuple(range(size))
-        found = (g for g in self._shared.values() if g.backend is backend and not g.refusal)
+        found = (g for g in self._shared.values() if g.backend is backend and not g.error)
         return next((group for group in found if group.ranks == everyone), None)
 
     def open(
@@ -193,11 +191,11 @@ class GroupCache:
         objections = []
         for backend in candidates:
             spec = self._spec(request, backend, f"{group_id}/{backend.name}", one_host, split_from)
-            if objection := self._vet(agreement, f"{step}/{backend.name}", backend, spec):
+            if objection := self._objection(agreement, f"{step}/{backend.name}", backend, spec):
                 objections.append(f"  {backend.name!r} does not suit it: {objection}.")
                 continue
             if request.choice.name is None:
-                self._chosen[self._question(request)] = backend
+                self._chosen[self._choice_key(request)] = backend
             return self.find(request) or self._connect(agreement, request, backend, spec, group_id)
         if request.choice.name is None:
             raise catalog.none_usable(request.device.type, request.label, objections)
@@ -206,16 +204,16 @@ class GroupCache:
 
     def _serving(self, request: Request) -> Group | None:
         if request.choice.name is None and not self._simulated:
-            backend = self._chosen.get(self._question(request))
+            backend = self._chosen.get(self._choice_key(request))
         else:
             backend = self.candidates(request.choice, request.device.type)[0]
         group = backend and self._shared.get(self._key(request, backend))
-        return group if group and not group.refusal else None
+        return group if group and not group.error else None
 
-    def _vet(self, agreement: Agreement, step: str, backend: Backend, spec: GroupSpec) -> str:
-        """Any member's objection to `backend`. Members on one device are an error."""
+    def _objection(self, agreement: Agreement, step: str, backend: Backend, spec: GroupSpec) -> str:
+        """Return any member's objection to `backend`. Raises if members share a device."""
         if not self._simulated:
-            devices.refuse_sharing(agreement, f"{step}/devices", backend, spec)
+            devices.check_no_sharing(agreement, f"{step}/devices", backend, spec)
         if type(backend).unsuitable_reason is Backend.unsuitable_reason:
             return ""
         what = f"asking {backend.name!r} about {spec.description}"
@@ -231,7 +229,7 @@ class GroupCache:
         group_id: str,
     ) -> Group:
         key = self._key(request, backend)
-        # The other ranks of the world count on these to take part in a split.
+        # A split needs every rank of the world, so no rank may reuse a group in its place.
         for group in self._retimed if spec.split_from is None else ():
             if group.key == key and group.id not in self._held:
                 group.set_timeout(spec.timeout)
@@ -241,7 +239,7 @@ class GroupCache:
                 return group
         backend.start()
         connection = agreement.perform(
-            f"connecting {request.label} ({name_ranks(spec.ranks)}) on {backend.name!r}",
+            f"connecting {request.label} ({format_ranks(spec.ranks)}) on {backend.name!r}",
             request.members,
             lambda: connect(backend, spec, key.cpu_side),
             lambda unwanted: Group(unwanted, group_id, request.label).close(),
@@ -255,7 +253,7 @@ class GroupCache:
         return group
 
     @staticmethod
-    def _question(request: Request) -> tuple[tuple[int, ...], str, bool]:
+    def _choice_key(request: Request) -> tuple[tuple[int, ...], str, bool]:
         return request.members, request.device.type, request.prefer_native
 
     def _key(self, request: Request, backend: Backend) -> _Key:
@@ -269,16 +267,19 @@ class GroupCache:
         self, request: Request, backend: Backend, prefix: str, one_host: bool, split_from: Any
     ) -> GroupSpec:
         key, client = self._key(request, backend), self._diagnoser.client
-        # The name has no trace of the world's lifetime: torch's compile cache keeps it across runs.
+        # The name must be the same in every run, since torch's compile cache stores it.
         name = digest((*key[:3], describe_options(key.options), self._times_made[key]))
-        name += "_cpu" * bool(key.cpu_side)
+        if key.cpu_side:
+            name += "_cpu"
         return GroupSpec(
             ranks=request.members,
             rank=request.members.index(self._diagnoser.process.rank),
             device=torch.device(request.device.type) if self._simulated else request.device,
             options=key.options,
             timeout=request.choice.timeout,
-            store=stores.prefixed(prefix, client.for_waiting() if client else self._private_store),
+            store=stores.prefixed(
+                prefix, client.for_waiting().native if client else self._private_store
+            ),
             name=request.name or f"meshcore_{name}",
             description=request.description,
             one_host=one_host,
@@ -297,5 +298,5 @@ def _first_objection(proposals: list[Proposal[str]]) -> str:
     return (
         reason
         if len(objectors) in (0, len(proposals))
-        else f"on {name_with_hosts(objectors)}, {reason}"
+        else f"on {format_ranks_with_hosts(objectors)}, {reason}"
     )

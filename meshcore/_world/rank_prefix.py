@@ -21,6 +21,6 @@ class _Hook:
 
 
 def prefix_tracebacks(rank: int) -> None:
-    """It outlasts the world, which an exception may close on its way out."""
+    """The hook stays after the world has closed, since an exception may close it first."""
     hook = sys.excepthook
     sys.excepthook = _Hook(hook.show if isinstance(hook, _Hook) else hook, rank)

@@ -1,94 +1,82 @@
-"""`WorldState`: what lies behind a `World`, for the layers that build on it."""
+"""`WorldState`: the inside of a `World`, for the layers that build on it."""
 
 import contextlib
 import copy
-from collections import Counter
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
-from meshcore._control.agreement import Agreement
-from meshcore._control.assignment import RankAssignment
-from meshcore._control.identity import RankSet, digest
-from meshcore._control.rendezvous import JoinRequest
-from meshcore._control.store import StoreClient
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._launch.detect import local_rank_of
 from meshcore._plugins.choice import BackendArgument, Choice
-from meshcore._shrink.membership import Membership
-from meshcore._shrink.participant import Participant, enrol
+from meshcore._shrink.enrolment import Enrolment
+from meshcore._store.agreement import Agreement, Series
+from meshcore._store.assignment import RankAssignment
+from meshcore._store.client import StoreClient
+from meshcore._store.identity import RankSet, digest
 from meshcore._torch import tables
 from meshcore._torch.compat import c10d
 from meshcore._util.deadline import Deadline
-from meshcore._util.fork import disown_in_children, inherited_error
-from meshcore._util.settings import Timeout, checks_collectives, timeout_or_default
-from meshcore._watchdog import watch
-from meshcore._watchdog.settings import Settings
-from meshcore._world import devices, process_exit, teardown
+from meshcore._util.fork import inherited_error, register_for_fork
+from meshcore._util.settings import Timeout, checks_collectives, default_timeout, requested_timeout
+from meshcore._util.timeouts import TIMEOUTS
+from meshcore._world import devices, events, process_exit, store_host, teardown
 from meshcore._world.group_cache import GroupCache, Request, Stale
 from meshcore._world.interruption import Interrupter
+from meshcore._world.origin import Origin
 from meshcore._world.rank_prefix import prefix_tracebacks
 from meshcore._world.torch_bridge import TorchBridge, choice_for_torch
 from meshcore.backend import Options
 from meshcore.errors import ClosedError, CommError, MeshcoreError, MeshError
 
-if TYPE_CHECKING:
-    from meshcore._world.world import World
-
 _CLOSED = "This world is closed, and so are its meshes. Make a new mesh to start again."
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a world comes from."""
-
-    request: JoinRequest
-    #: Finds the other ranks. None if there are none to find.
-    join: Callable[[JoinRequest, Deadline], tuple[StoreClient, RankAssignment]] | None = None
-    simulated: bool = False
+_MAKING_DEFAULT = "making torch's default group"
 
 
 class WorldState:
-    #: The world of meshes that are given none.
+    #: The world of the meshes that are given none.
     default: ClassVar["WorldState | None"] = None
 
     def __init__(
         self,
-        world: "World",
+        world: object,
         origin: Origin,
         device: object,
         timeout: Timeout | None,
         backend: BackendArgument = None,
     ) -> None:
-        self.world, self.origin, self.size = world, origin, origin.request.size
+        #: The public `World` that wraps this. `world_of` returns it with its type.
+        self.world = world
+        self.origin, self.size = origin, origin.request.size
         self.assignment = RankAssignment(origin.request.rank)
         self.wanted_device = devices.as_device(device) or torch.device(devices.automatic_type())
         #: This rank's device of each type that it has used.
         self.devices = {"cpu": devices.CPU}
-        self.choice = Choice(None, Options(timeout=timeout_or_default(timeout))).overridden(backend)
+        requested, default = requested_timeout(timeout), default_timeout(self.wanted_device.type)
+        self.choice = Choice(None, Options(timeout=requested or default)).overridden(backend)
+        self._has_default_timeout = requested is None and self.choice.timeout == default
         self.diagnoser: Diagnoser = Diagnoser(self.rank, lambda: self.groups.all())
         checked = checks_collectives() and not origin.simulated
         self.groups = GroupCache(self.diagnoser, simulated=origin.simulated, checked=checked)
         self.bridge: TorchBridge | None = None
         #: What any further use raises.
-        self.refusal: MeshcoreError | None = None
-        self.on_close: list[Callable[[], object]] = []
-        #: What the layer of meshes keeps for each world.
+        self.error: MeshcoreError | None = None
+        #: What the mesh layer keeps for each world.
         self.meshes: Any = None
         #: Each rank's rank in the world that this one was shrunk from.
         self.previous_ranks: Sequence[int] = range(self.size)
         self.interrupter = Interrupter(self)
-        #: What `shrink` needs, or else why there is none.
-        self.participant: Participant | None = None
-        self.no_shrinking = "its ranks have not met. Call meshcore.init() before from_group"
+        #: What `shrink` needs. None until the ranks have met.
+        self.enrolment: Enrolment | None = None
         self.shrink_error: CommError | None = None
-        self._agreements_held: Counter[str] = Counter()
+        self._series: dict[RankSet, Series] = {}
+        #: Unused rows in torch's tables, which make them equally long on all ranks.
         self._padding = 0
-        self.watchdog_settings = Settings.from_environment()
         self._joined = origin.simulated
         self._inherited = False
 
@@ -100,90 +88,100 @@ class WorldState:
     def device(self) -> torch.device:
         return self.devices.get(self.wanted_device.type, self.wanted_device)
 
+    @property
+    def subscribers(self) -> list[events.Subscriber]:
+        """Only the default world has any."""
+        return list(events.subscribers) if self.diagnoser.is_default else []
+
+    def choice_for(self, device_type: str) -> Choice:
+        """The defaults of a mesh. If the user gave no timeout, it is torch's for that device."""
+        if self._has_default_timeout:
+            return self.choice.timed(default_timeout(device_type))
+        return self.choice
+
     def require_open(self) -> None:
-        if self.refusal is not None:
-            raise copy.copy(self.refusal)
+        if self.error is not None:
+            raise copy.copy(self.error)
 
     def join(self) -> None:
+        """Meet the other ranks, unless that has been done."""
         self.require_open()
         if self._joined:
             return
-        kind = self.wanted_device.type
-        if self.origin.join is not None:
-            same = {"device type": kind, "MESHCORE_CHECK": str(int(self.groups.checked))}
-            deadline = Deadline(self.choice.timeout.total_seconds())
-            client, self.assignment = self.origin.join(
-                replace(self.origin.request, same=same), deadline
-            )
+        self._meet_peers()
+        self._joined = True
+        self._register_with_process()
+        if self.wanted_device.type != "cpu":
+            try:
+                with self.collective(range(self.size), "choosing devices", self.choice.timeout, {}):
+                    self.device_for(self.wanted_device.type)
+            except BaseException as error:
+                self.close(error)
+                raise
+
+    def _meet_peers(self) -> None:
+        origin, seconds = self.origin, self.choice.timeout.total_seconds()
+        if origin.join is None:
+            return
+        checked = str(int(self.groups.checked))
+        same = {"device type": self.wanted_device.type, "MESHCORE_CHECK": checked}
+        enrolment = Enrolment(self.diagnoser.process.host_id, self.interrupter)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(enrolment.close)
+            request = replace(origin.request, same=same, introductions=enrolment)
+            with contextlib.ExitStack() as announced:
+                if origin.launch:
+                    for subscriber in self.subscribers:
+                        announced.enter_context(subscriber.joining(origin.launch, seconds))
+                client, self.assignment = origin.join(request, Deadline(seconds))
+            if origin.launch and client.address:
+                for subscriber in self.subscribers:
+                    subscriber.joined(self.rank, client.address)
             self.groups.one_host = self.assignment.one_host
             self.diagnoser.connect(client, self.rank)
-        self._joined = True
-        self._belong_to_process()
-        try:
-            if self.diagnoser.client:
-                self._enrol(self.diagnoser.client)
-            if kind != "cpu":
-                with self.collective(range(self.size), "choosing devices", self.choice.timeout, {}):
-                    self.device_for(kind)
-        except BaseException as error:
-            self.close(error)
-            raise
+            enrolment.finish(client, self.diagnoser.process, seconds)
+            on_failure.pop_all()
+        self.enrolment = enrolment
+        if enrolment.is_candidate:
+            self.diagnoser.find_dead = enrolment.find_dead
 
-    def _enrol(self, client: StoreClient) -> None:
-        timeout, process = self.choice.timeout, self.diagnoser.process
-        with self.agreement(range(self.size), "joining the world", timeout) as agreement:
-            found = enrol(
-                agreement, client, process, timeout.total_seconds(), one_host=self.groups.one_host
-            )
-        if isinstance(found, str):
-            self.no_shrinking = found
-        else:
-            self.participant = found
-            self.attach(found.membership)
-
-    def attach(self, membership: Membership) -> None:
-        """Let a shrink end this world's calls, and its agreements notice dead ranks."""
-        membership.attach(self.interrupter)
-        self.diagnoser.find_dead = membership.find_dead if membership.contacts else None
-
-    def succeed(
+    def take_over(
         self, old: "WorldState", previous: Sequence[int], client: StoreClient | None, one_host: bool
     ) -> None:
-        """In place of `join`, for a world that came of a shrink."""
-        self.previous_ranks, self.choice, self.devices = previous, old.choice, dict(old.devices)
+        """In place of `join`, for a world that a shrink has made of `old`."""
+        self.previous_ranks, self.devices = previous, dict(old.devices)
+        self.choice, self._has_default_timeout = old.choice, old._has_default_timeout
         self.assignment = RankAssignment(self.rank, old._local_rank(), one_host)
         self.groups.one_host, self.groups.checked = one_host, old.groups.checked
-        self.watchdog_settings, self._joined = old.watchdog_settings, True
+        self._joined = True
         if client:
             self.diagnoser.connect(client, self.rank)
-        self._belong_to_process()
+        self._register_with_process()
 
     def device_for(self, device_type: str) -> torch.device:
-        """This rank's device of a type, which is chosen and bound on first use."""
+        """This rank's device of a type. It is chosen and bound on first use."""
         if self.origin.simulated:
             return torch.device(device_type)
         if device_type not in self.devices:
-            own_type = self.wanted_device.type == device_type
-            wanted = self.wanted_device if own_type else torch.device(device_type)
+            is_own_type = self.wanted_device.type == device_type
+            wanted = self.wanted_device if is_own_type else torch.device(device_type)
             local_rank = self._local_rank()
             self.devices[device_type] = devices.choose_and_bind(wanted, self.rank, local_rank)
         return self.devices[device_type]
 
     def _local_rank(self) -> int:
-        launchers = local_rank_of(self.origin.request.rank, self.size)
-        return self.assignment.index_on_host if launchers is None else launchers
+        from_launcher = local_rank_of(self.origin.request.rank, self.size)
+        return self.assignment.index_on_host if from_launcher is None else from_launcher
 
     def agreement(
         self, members: Sequence[int], purpose: str, timeout: timedelta
     ) -> contextlib.AbstractContextManager[Agreement]:
-        """The same members come to the same agreements, so their own count of them names each."""
         self.join()
         if self.diagnoser.client:
-            self.diagnoser.client.require_uninterrupted()
-        party = digest(RankSet.of(members))
-        self._agreements_held[party] += 1
-        key = f"agreement/{party}/{self._agreements_held[party]}"
-        return self.diagnoser.agreement(key, members, purpose, timeout)
+            self.diagnoser.client.check_interrupted()
+        ranks = RankSet.of(members)
+        series = self._series.setdefault(ranks, Series(f"agreement/{digest(ranks)}"))
+        return self.diagnoser.agreement(series, members, purpose, timeout)
 
     @contextlib.contextmanager
     def collective(
@@ -193,18 +191,19 @@ class WorldState:
         timeout: timedelta,
         same: dict[str, str],
         *,
-        only_finds: bool = False,
+        all_open: bool = False,
     ) -> Iterator[Agreement]:
-        """Agree on `same`, clear away failed groups, do the body, and succeed or fail together.
+        """Agree on `same`, discard failed groups, run the body, and succeed or fail together.
 
-        `only_finds` says that the body will find all its groups open. If every member's will,
-        nothing can fail, and the last round is saved.
+        `all_open` promises that the body will find all its groups open. If that holds on every
+        member, nothing can fail, and the last round is skipped.
         """
         bridge, groups = self.bridge, self.groups
         with self.agreement(members, purpose, timeout) as agreement:
-            offer = groups.stale(members, opens=not only_finds)
+            offer = groups.stale(members, opens=not all_open)
             stale = agreement.round("plan", offer, Stale.union, same={"call": purpose, **same})
             ended = groups.retire(stale)
+            # torch's default group stays until its replacement is connected.
             old = bridge.default if bridge and bridge.default in ended else None
             teardown.discard(groups.remove(group for group in ended if group is not old))
             new = groups.open(agreement, "default", bridge.request) if bridge and old else None
@@ -226,15 +225,16 @@ class WorldState:
         if self.bridge is not None:
             return
         c10d()
+        events.load_subscribers()
         if tables.default_group() is not None:
             raise MeshError(
                 "torch already has a default process group. End it first, with "
                 "meshcore.shutdown(), its world's close(), or dist.destroy_process_group()."
             )
-        kind, purpose = self.wanted_device.type, "making torch's default group"
-        same = self.groups.claims(self.choice, kind, "the meshes")
-        check = partial(self.groups.candidates, self.choice, kind)
-        with self.installing(self.choice, kind, purpose, self.choice.timeout, same, check):
+        choice, device_type = self.choice, self.wanted_device.type
+        same = self.groups.claims(choice, device_type, "the meshes")
+        check = partial(self.groups.candidates, choice, device_type)
+        with self.installing(choice, device_type, _MAKING_DEFAULT, choice.timeout, same, check):
             pass
 
     @contextlib.contextmanager
@@ -247,7 +247,7 @@ class WorldState:
         same: dict[str, str],
         prepare: Callable[[], object],
     ) -> Iterator[Agreement]:
-        """A `collective` of the whole world that makes torch's default group, after `prepare`."""
+        """A `collective` of the whole world that runs `prepare`, and makes the default group."""
         choice = choice_for_torch(wanted, device_type)
         same = same | self.groups.claims(choice, device_type, "the world")
         with self.collective(range(self.size), purpose, timeout, same) as agreement:
@@ -255,49 +255,87 @@ class WorldState:
             request = self.request_for_all(choice, self.device_for(device_type))
             group = self.groups.open(agreement, "world", replace(request, name=tables.DEFAULT_NAME))
             yield agreement
-        self.stand_behind_torch(TorchBridge(self.world.close, request, group))
+        self.install_as_default(TorchBridge(self.close_by_user, request, group))
 
-    def install_as(self, request: Request) -> None:
-        """Make torch's default group as an earlier world had it."""
-        everyone, purpose = range(self.size), "making torch's default group"
+    def install_like(self, request: Request) -> None:
+        """Make torch's default group as an earlier world's `request` made it."""
+        everyone = range(self.size)
         request = replace(request, members=tuple(everyone))
-        with self.collective(everyone, purpose, self.choice.timeout, {}) as agreement:
+        with self.collective(everyone, _MAKING_DEFAULT, self.choice.timeout, {}) as agreement:
             group = self.groups.open(agreement, "world", replace(request, name=tables.DEFAULT_NAME))
-        self.stand_behind_torch(TorchBridge(self.world.close, request, group))
+        self.install_as_default(TorchBridge(self.close_by_user, request, group))
 
     def request_for_all(self, choice: Choice, device: torch.device) -> Request:
         members = tuple(range(self.size))
         return Request(members, device, choice, "the world", "default_pg", prefer_native=True)
 
-    def stand_behind_torch(self, bridge: TorchBridge) -> None:
+    def install_as_default(self, bridge: TorchBridge) -> None:
         self.bridge, WorldState.default = bridge, self
         bridge.enter(self.groups.all(), self._padding)
-        self._belong_to_process()
-        if self.size > 1 and not self.origin.simulated:
-            if bridge.default is not None:
-                prefix_tracebacks(self.rank)
-            watch.default_world_began(self.diagnoser, self.watchdog_settings)
+        self._register_with_process()
+        self.diagnoser.is_default = not self.origin.simulated
+        if self.size > 1 and not self.origin.simulated and bridge.default is not None:
+            prefix_tracebacks(self.rank)
 
-    def _belong_to_process(self) -> None:
+    def _register_with_process(self) -> None:
         process_exit.open_worlds[self] = self.close
-        disown_in_children(self)
+        register_for_fork(self)
 
-    def disown(self) -> None:
-        self.refusal, self._inherited = inherited_error("This world"), True
+    def after_fork(self) -> None:
+        self.error, self._inherited = inherited_error("This world"), True
+
+    def close_by_user(self, *, abort: bool = False) -> None:
+        """An exception that the caller is handling counts as a crash."""
+        self.close(sys.exception(), abort=abort)
 
     def close(
-        self, crash: BaseException | None, *, abort: bool = False, why: str = _CLOSED
+        self,
+        crash: BaseException | None,
+        *,
+        abort: bool = False,
+        at_exit: bool = False,
+        why: str = _CLOSED,
     ) -> None:
         if WorldState.default is self:
             WorldState.default = None
             if self._inherited and self.bridge:  # Make room for a world of the child's own.
                 self.bridge.end(abort=True)
         process_exit.open_worlds.pop(self, None)
-        if self.refusal is None:
-            self.refusal = ClosedError(why)
-            participant, self.participant = self.participant, None
-            if participant:  # First, so that no shrink waits for this rank while it waits itself.
-                participant.close()
-            crash = None if isinstance(crash, SystemExit) and not crash.code else crash
-            watch.default_world_ends(self.diagnoser, crash)
-            teardown.close_world(self, crash, abort=abort)
+        if self.error is not None:
+            return
+        self.error = ClosedError(why)
+        enrolment, self.enrolment = self.enrolment, None
+        if enrolment:  # This comes first, so that no shrink waits for a rank that is closing.
+            enrolment.close()
+        if isinstance(crash, SystemExit) and not crash.code:
+            crash = None
+        if self.bridge is None or self.bridge.default:  # An adopted group outlives the world.
+            for subscriber in self.subscribers:
+                subscriber.closing(crash)
+        self._tear_down(crash, abort=abort or bool(crash) or self._has_failed(), at_exit=at_exit)
+
+    def _has_failed(self) -> bool:
+        client = self.diagnoser.client
+        lost_store = client and client.error and not client.host_finished
+        return any([lost_store, self.diagnoser.failure, *(g.failed for g in self.groups.all())])
+
+    def _tear_down(self, crash: BaseException | None, *, abort: bool, at_exit: bool) -> None:
+        """At exit the code is unknown, so no wait may be long: the rank may have failed."""
+        seconds = self.choice.timeout.total_seconds()
+        if at_exit:
+            seconds = min(seconds, TIMEOUTS.close_at_exit)
+        self.diagnoser.depart(crash, aborted=abort)
+        self.groups.stop_monitoring()
+        with contextlib.ExitStack() as cleanup:
+            ending = teardown.Teardown(self.groups.all(), self.bridge, at_exit=at_exit)
+            cleanup.enter_context(ending)
+            if self.diagnoser.client:
+                cleanup.callback(self.diagnoser.client.close)
+            is_orderly = False
+            try:
+                is_orderly = not abort and ending.shut_down(Deadline(seconds))
+            finally:
+                if not is_orderly:
+                    ending.abort(self.error)
+            timeout = seconds if is_orderly and not at_exit else TIMEOUTS.store_linger
+            store_host.leave(self.diagnoser, self.size, timeout, ending.wake_peers)

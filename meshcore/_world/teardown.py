@@ -1,134 +1,138 @@
-"""Ending groups and worlds without hanging, whatever state the backends and the peers are in."""
+"""Ending groups without hanging, whatever state the backends and the peers are in."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-from meshcore._comm.aborting import BACKEND_PATIENCE, abort_together
+import torch
+
+from meshcore._comm.aborting import abort_together
 from meshcore._comm.group import Group
-from meshcore._control.server import HostedStore
-from meshcore._diagnosis.diagnoser import Diagnoser
-from meshcore._diagnosis.verdict import Departure
+from meshcore._torch.native_group import await_pending_works
 from meshcore._torch.torch_mesh import clear_dtensor_caches
 from meshcore._util.deadline import Deadline
-from meshcore._util.threads import ThreadPool, finishes
-from meshcore._util.wording import name_error, name_ranks
-from meshcore.errors import CommError
-
-if TYPE_CHECKING:
-    from meshcore._world.state import WorldState
+from meshcore._util.formatting import format_error
+from meshcore._util.threads import ThreadPool, wait_for_future
+from meshcore._util.timeouts import TIMEOUTS
+from meshcore._world.torch_bridge import TorchBridge
+from meshcore.backend import NativeBackend
+from meshcore.errors import MeshcoreError
 
 _log = logging.getLogger("meshcore")
 
-# After a failure the store stays up this long, for ranks that are still finding its cause.
-_STORE_LINGER = 3.0
-# By then the others have read what this rank sent last, which an abort could cut off.
-_WAKE_PEERS_AFTER = 2.0
 
+class Teardown:
+    """Ends a world's groups, and its entries in torch's tables. Leaving `with` frees them."""
 
-def close_world(state: "WorldState", crash: BaseException | None, *, abort: bool) -> None:
-    groups, bridge, diagnoser = state.groups.all(), state.bridge, state.diagnoser
-    client, seconds = diagnoser.client, state.choice.timeout.total_seconds()
-    failed = crash or diagnoser.failure or (client and client.loss) or any(g.failed for g in groups)
-    abort = abort or bool(failed)
-    departure = diagnoser.depart(crash, aborted=abort)
-    state.groups.stop_monitoring()
+    def __init__(self, groups: list[Group], bridge: TorchBridge | None, *, at_exit: bool) -> None:
+        self._all = groups
+        self._close_timeout = TIMEOUTS.close_at_exit if at_exit else TIMEOUTS.backend_close
+        on_device = [group for group in groups if group.is_native and group.on_stream]
+        # Closing NCCL waits for every CUDA graph that uses it, and at exit none will be freed.
+        self._must_stay_open = at_exit and not all(map(_closes_at_exit, groups))
+        self._groups, self._bridge = ([], None) if self._must_stay_open else (groups, bridge)
+        # NCCL's shutdown waits for the host's other ranks, which may have much work left. Once the
+        # device is idle, an abort loses nothing, and waits for nobody.
+        can_end = at_exit and not self._must_stay_open
+        self._groups_to_abort = list(filter(_can_abort, on_device)) if can_end else []
 
-    def shut_down() -> None:
-        for group in groups:
+    def shut_down(self, deadline: Deadline) -> bool:
+        """Let the calls in flight finish, and stop. Returns whether that succeeded in time."""
+        if not runs_in_time(self._shut_down, deadline):
+            return False
+        # Gloo's shutdown returns at once. It finishes the calls in flight when it is freed.
+        self._close_timeout = max(self._close_timeout, deadline.seconds)
+        if self._groups_to_abort:
+            made_by_torch = self._bridge.end(abort=True) if self._bridge else []
+            abort_groups([*self._groups_to_abort, *made_by_torch])
+        return True
+
+    def abort(self, error: MeshcoreError | None) -> None:
+        """The groups raise `error` from now on."""
+        others = self._bridge.end(abort=True) if self._bridge else []
+        abort_groups([*self._groups, *others])
+        for group in self._groups:
+            group.error = error
+
+    def wake_peers(self) -> None:
+        abort_groups(self._groups)
+
+    def __enter__(self) -> "Teardown":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._bridge:
+                clear_dtensor_caches()  # The caller's thread has a cache of its own.
+        finally:
+            if self._must_stay_open:
+                _await_backends(self._all)
+            _close(self._groups, self._close_timeout)
+
+    def _shut_down(self) -> None:
+        for group in self._all:
             group.connection.bind_own_thread()
             group.connection.drain()
-        if bridge is not None:
-            bridge.end(abort=False)
-        for group in groups:  # In an order that all ranks share.
-            group.shutdown()
-
-    with contextlib.ExitStack() as rest:
-        for step in state.on_close:
-            rest.callback(step)
-        rest.callback(_close, groups)
-        if bridge is not None:
-            rest.callback(clear_dtensor_caches)  # On this thread, which has a cache of its own.
-        if client and diagnoser.responder:
-            rest.callback(client.close)
-        orderly = False
-        try:
-            orderly = not abort and _ends_in_time(shut_down, seconds)
-        finally:
-            if not orderly:
-                abort_groups([*groups, *(bridge.end(abort=True) if bridge else ())])
-                for group in groups:
-                    group.refusal = state.refusal
-        if client and diagnoser.responder:
-            diagnoser.responder.close()
-            # Once a shrink has begun, the others need nothing more from this store.
-            needed = client.address and not (client.outlives_ranks or client.interruption)
-            if state.rank == 0 and needed:
-                deadline = Deadline(seconds if orderly and client.hosted else _STORE_LINGER)
-                with contextlib.suppress(CommError):
-                    _keep_store_up(diagnoser, state.size, departure, deadline, groups)
+        for device in {group.connection.spec.device for group in self._groups_to_abort}:
+            torch.accelerator.synchronize(device)  # This covers torch's own calls and groups.
+        if self._bridge and not self._groups_to_abort:
+            self._bridge.end(abort=False)
+        for group in self._groups:  # All ranks have them in this order.
+            if group not in self._groups_to_abort:
+                group.shutdown()
 
 
 def discard(groups: Sequence[Group]) -> None:
     if groups:
         abort_groups([group for group in groups if not group.stopped])
-        _close(groups)
+        _close(groups, TIMEOUTS.backend_close)
 
 
-def _ends_in_time(shut_down: Callable[[], None], seconds: float) -> bool:
+def abort_groups(groups: Sequence[Any]) -> None:
+    """Each is a `Group`, or a torch `ProcessGroup`."""
+    abort_together([group.abort for group in groups])
+
+
+def _closes_at_exit(group: Group) -> bool:
+    return not isinstance(group.backend, NativeBackend) or group.backend.closes_at_exit()
+
+
+def _can_abort(group: Group) -> bool:
+    is_real = group.connection.spec.device.index is not None and torch.accelerator.is_available()
+    return is_real and isinstance(group.backend, NativeBackend) and group.backend.can_abort
+
+
+def runs_in_time(shut_down: Callable[[], None], deadline: Deadline) -> bool:
     with contextlib.closing(ThreadPool("close")) as threads:
-        closing, deadline = threads.submit(shut_down), Deadline(seconds)
+        closing = threads.submit(shut_down)
         while deadline.remaining and not deadline.wait_for(closing):
             deadline.log_waiting(lambda: "for the groups to finish their operations and close")
     cause = closing.exception() if closing.done() else TimeoutError()
     if cause:
-        _log.warning("Aborting the groups: closing them failed (%s).", name_error(cause))
+        _log.warning("Aborting the groups: closing them failed (%s).", format_error(cause))
     return cause is None
 
 
-def abort_groups(groups: Sequence[Any]) -> None:
-    abort_together([group.abort for group in groups])
-
-
-def _close(groups: Sequence[Group]) -> None:
-    """On a thread, since backends' destructors wait for whatever torch itself left in flight."""
+def _await_backends(groups: Sequence[Group]) -> None:
+    """NCCL's watchdog aborts the process if it still polls a call while the libraries unload."""
     with contextlib.closing(ThreadPool("close")) as threads:
-        deadline = Deadline(BACKEND_PATIENCE)
+        deadline = Deadline(TIMEOUTS.backend_poll)
         for group in groups:
-            if finishes(closing := threads.submit(group.close), deadline.remaining):
+            if group.is_native and group.on_stream:
+                waiting = threads.submit(partial(await_pending_works, group.process_group()))
+                wait_for_future(waiting, deadline.remaining)
+
+
+def _close(groups: Sequence[Group], seconds: float) -> None:
+    """This runs on a thread, since a backend's destructor waits for calls that torch left open."""
+    with contextlib.closing(ThreadPool("close")) as threads:
+        deadline, has_warned = Deadline(seconds), False
+        for group in groups:
+            closing = threads.submit(group.close)
+            if wait_for_future(closing, deadline.remaining):
                 closing.result()
-
-
-def _keep_store_up(
-    diagnoser: Diagnoser, size: int, departure: Departure, deadline: Deadline, groups: list[Group]
-) -> None:
-    """The store may end with this process. Silence is no proof that a rank is done with it."""
-    client, verdict = diagnoser.client, diagnoser.failure and diagnoser.failure.verdict
-    assert client
-    assert diagnoser.responder
-    silent = (
-        {found.process.rank for found in verdict.evidence if found.silent} if verdict else set()
-    )
-    while remaining := set(range(size)) - client.departed() - silent:
-        if (
-            deadline.elapsed > 0.1
-            and isinstance(client, HostedStore)
-            and not client.has_other_clients()
-        ):
-            return
-        if not deadline.remaining or (verdict and remaining <= set(verdict.ranks)):
-            break
-        if deadline.elapsed > _WAKE_PEERS_AFTER:
-            # Ranks that wait for this one would keep it here until their timeout.
-            abort_groups(groups)
-            groups = []
-        if deadline.seconds > _STORE_LINGER:
-            deadline.log_waiting(lambda: f"to close the store, for {name_ranks(remaining)}")
-        deadline.back_off()
-    if remaining and client.host_rank == 0:
-        gone = f"The store is gone: rank 0, which hosted it, {departure}."
-        error = CommError(f"{gone} Keep that rank's world open to the end.", ranks=[0])
-        if verdict and verdict.ranks:
-            error = verdict.as_error(f"{gone} It had found:")
-        diagnoser.responder.announce_closing(error, remaining)
+            elif not has_warned:
+                has_warned = True
+                _log.warning("The group of %s still has unfinished calls.", group.label)

@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from meshcore._comm import registry
 from meshcore._comm.group import Group
 from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
 from meshcore._torch import tables
-from meshcore._watchdog.observing import own_groups
 from meshcore._world.group_cache import Request
 from meshcore._world.torch_backends import name_in_torch
 from meshcore.backend import NativeBackend, Options
+from meshcore.errors import UnsupportedError
 
 
 def choice_for_torch(wanted: Choice, device_type: str) -> Choice:
-    """The user's backend is torch's default too, unless it is a transport and need not be."""
+    """The backend of torch's default group: the user's, but a c10d one in place of a transport."""
     natives = [b for b in catalog.usable_backends(device_type) if isinstance(b, NativeBackend)]
     automatic = [b for b in natives if device_type in catalog.automatic_types(b)]
     name = catalog.name_on(wanted.name, device_type)
@@ -27,8 +28,16 @@ def choice_for_torch(wanted: Choice, device_type: str) -> Choice:
     return wanted
 
 
+def check_timeout_can_change(group: Group) -> None:
+    if group.key is None and group.process_group() is tables.default_group():
+        raise UnsupportedError(
+            "meshcore does not change the timeout of a default group that it adopted. "
+            "Pass timeout= to dist.init_process_group, or make the mesh with init_device_mesh."
+        )
+
+
 class TorchBridge:
-    """torch's default group is `default`, as `request` gave it, or else one that the user made."""
+    """torch's default group is `default`, made from `request`, or with None one of the user's."""
 
     def __init__(
         self, on_destroy: Callable[[], None], request: Any = None, default: Group | None = None
@@ -38,19 +47,21 @@ class TorchBridge:
         self._on_destroy = on_destroy
         self._padding = 0
         self._entered: dict[Group, weakref.finalize[[], Any]] = {}
-        self._default_watch: weakref.finalize[[], Any] | None = None
+        self._default_finalizer: weakref.finalize[[], Any] | None = None
         self.set_default(default)
 
     def set_default(self, group: Group | None) -> None:
-        if self._default_watch is not None:
-            self._default_watch.detach()
+        if self._default_finalizer is not None:
+            self._default_finalizer.detach()
         if group is not None:
             self._enter(group)
             self._entered[group].detach()
             group.connection.become_default()
             tables.set_default_group(group.process_group())
         self.default = group
-        self._default_watch = tables.on_destroy(tables.default_group(), self._torch_destroyed_all)
+        self._default_finalizer = tables.on_destroy(
+            tables.default_group(), self._torch_destroyed_all
+        )
 
     def enter(self, groups: Iterable[Group], padding: int) -> None:
         """Enter new groups, and `padding` rows that even out the tables' lengths across ranks."""
@@ -60,13 +71,13 @@ class TorchBridge:
         self._padding = padding
 
     def end(self, *, abort: bool) -> list[Any]:
-        """Take the world out of torch's tables, and with our own default group, empty them.
+        """Take the world out of torch's tables. If the default group is ours, empty them.
 
         Returns the groups that torch or the user made, if they remain to be aborted.
         """
         others: list[Any] = []
-        if self._default_watch is not None:
-            self._default_watch.detach()
+        if self._default_finalizer is not None:
+            self._default_finalizer.detach()
             if self.default is None:
                 for group in list(self._entered):
                     self._remove(group)
@@ -78,7 +89,7 @@ class TorchBridge:
                 tables.clear_default_group()
                 for group in self._forget_all():
                     group.mark_stopped()
-        self._default_watch = None  # Only now: if shutting down hangs, an abort must follow.
+        self._default_finalizer = None  # This comes last, so that an abort can follow a hang.
         return others
 
     def _enter(self, group: Group) -> None:
@@ -92,22 +103,22 @@ class TorchBridge:
             backends = {"cpu": cpu.backend.name, group.connection.spec.device.type: name}
         tables.enter(process_group, backends, group.ranks, store)
         self._entered[group] = tables.on_destroy(process_group, group.mark_stopped)
-        own_groups.groups[group.name] = group
+        registry.enter(group)
         group.on_close.append(partial(self._remove, group))
 
     def _remove(self, group: Group) -> None:
-        if watch := self._entered.pop(group, None):
-            watch.detach()
+        if finalizer := self._entered.pop(group, None):
+            finalizer.detach()
             tables.remove(group.process_group())
 
     def _forget_all(self) -> list[Group]:
         entered, self._entered = self._entered, {}
-        for watch in entered.values():
-            watch.detach()
+        for finalizer in entered.values():
+            finalizer.detach()
         return list(entered)
 
     def _torch_destroyed_all(self) -> None:
-        self._default_watch = None
+        self._default_finalizer = None
         for group in self._forget_all():
             group.mark_stopped()
         self._on_destroy()

@@ -1,6 +1,5 @@
 """`World`: the store, the device and every group of one job."""
 
-import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import partial
@@ -9,13 +8,13 @@ from typing import Any
 import torch
 
 from meshcore._comm.communicator import Communicator
-from meshcore._control.rendezvous import JoinRequest, join_store
-from meshcore._control.store import StoreClient
-from meshcore._layout.shapes import MOST_RANKS, as_integer
+from meshcore._layout.shapes import MAX_RANKS, as_integer
+from meshcore._store.client import StoreClient
+from meshcore._store.rendezvous import JoinRequest, join_store
 from meshcore._torch import stores
 from meshcore._util.settings import Timeout, job_id_from_user
-from meshcore._world.shrink import shrink
-from meshcore._world.state import Origin, WorldState
+from meshcore._world.origin import Origin
+from meshcore._world.state import WorldState
 from meshcore.errors import MeshError
 
 
@@ -37,7 +36,7 @@ class World:
         device: str | torch.device = "auto",
         timeout: Timeout | None = None,
     ) -> None:
-        rank, size = as_place(rank, size)
+        rank, size = check_rank_and_size(rank, size)
         if (size > 1 or store is not None) and not stores.is_store(store):
             raise MeshError(f"store must be a torch.distributed.Store, got {store!r}.")
         join = partial(join_store, StoreClient(store)) if size > 1 else None
@@ -48,8 +47,8 @@ class World:
     @classmethod
     def simulated(cls, size: int, rank: int = 0) -> "World":
         """A world with no peers and no traffic, for planning and dry runs at any size."""
-        origin = Origin(JoinRequest(*as_place(rank, size)), simulated=True)
-        return new_state(origin, "cpu", None, kind=cls).world
+        origin = Origin(JoinRequest(*check_rank_and_size(rank, size)), simulated=True)
+        return world_of(new_state(origin, "cpu", None, kind=cls))
 
     @property
     def rank(self) -> int:
@@ -70,18 +69,18 @@ class World:
 
     @property
     def closed(self) -> bool:
-        return self._state.refusal is not None
+        return self._state.error is not None
 
     @property
     def previous_ranks(self) -> tuple[int, ...]:
-        """Each rank's rank in the world that `shrink` made this one of, or else in this one."""
+        """Each rank's number before the `shrink` that made this world, or else its number now."""
         return tuple(self._state.previous_ranks)
 
     @property
     def communicators(self) -> list[Communicator]:
         """The communicators that are open now, each once."""
         groups = self._state.groups.all()
-        return [group.communicator for group in groups if not (group.refusal or group.unused)]
+        return [group.communicator for group in groups if not (group.error or group.unused)]
 
     def install(self) -> None:
         """Become torch's default group, which `get_group` and torch's tools need. Collective.
@@ -91,20 +90,27 @@ class World:
         self._state.install()
 
     def shrink(
-        self, *, exclude: Iterable[int] = (), min_size: int = 1, timeout: Timeout | None = None
+        self,
+        *,
+        exclude: Iterable[int] = (),
+        min_size: int | None = None,
+        timeout: Timeout | None = None,
     ) -> "World":
         """Abort this world, and return a new one of the ranks that are still there. Collective.
 
-        Ranks that wait in a call get an error, so that they can call this too. It leaves out
-        those that have died, those that any caller names in `exclude`, and those that have not
-        called it within `timeout`, by default the world's. They get a `LeftOutError`. The rest
-        are numbered from 0 in their old order. If this world is torch's default, the new one is.
+        Ranks that wait in a call get an error, so that they can call this too. It leaves out the
+        ranks that have died, that any caller names in `exclude`, or that have not called it within
+        `timeout`. Those get a `LeftOutError`. The rest are numbered from 0 in their old order. If
+        this world is torch's default, so is the new one.
 
-        It raises `CommError` if fewer than `min_size` would be left, or if no more than half of
-        the ranks that may be alive call it. This world is then closed all the same.
+        It raises `CommError`, and still closes this world, if fewer than `min_size` ranks would be
+        left, or if the callers are no majority of the ranks that are not proved dead. If every
+        caller gives `min_size`, a rank whose port refuses connections counts as dead without proof.
         """
+        from meshcore._world.shrink import shrink
+
         make = partial(new_state, kind=type(self))
-        return shrink(self._state, make, exclude, min_size, timeout).world
+        return world_of(shrink(self._state, make, exclude, min_size, timeout))
 
     def close(self, abort: bool = False) -> None:
         """End every group, then the store. All ranks call it; repeating it is harmless.
@@ -112,7 +118,7 @@ class World:
         It aborts, without waiting for operations in flight, if `abort` is set, if a failure has
         not been recovered from, or if an exception is being handled.
         """
-        self._state.close(sys.exception(), abort=abort)
+        self._state.close_by_user(abort=abort)
 
     def __enter__(self) -> "World":
         return self
@@ -121,7 +127,9 @@ class World:
         self.close()
 
     def __repr__(self) -> str:
-        notes = ", simulated" * self._state.origin.simulated + ", closed" * self.closed
+        notes = ", simulated" if self._state.origin.simulated else ""
+        if self.closed:
+            notes += ", closed"
         return f"<World: rank {self.rank} of {self.size} on {self.device}{notes}>"
 
     def __deepcopy__(self, memo: object) -> "World":
@@ -137,6 +145,11 @@ def state_of(world: object) -> WorldState:
     return world._state
 
 
+def world_of(state: WorldState) -> World:
+    assert isinstance(state.world, World)
+    return state.world
+
+
 def new_state(origin: Origin, *settings: Any, kind: type[World] = World) -> WorldState:
     """A world that has not met the other ranks yet. Its first collective call does that."""
     world = object.__new__(kind)
@@ -144,10 +157,10 @@ def new_state(origin: Origin, *settings: Any, kind: type[World] = World) -> Worl
     return world._state
 
 
-def as_place(rank: object, size: object) -> tuple[int, int]:
+def check_rank_and_size(rank: object, size: object) -> tuple[int, int]:
     rank, size = as_integer(rank, "rank"), as_integer(size, "size")
-    if not 1 <= size <= MOST_RANKS:
-        raise MeshError(f"size must be from 1 to 2^24 = {MOST_RANKS}, got {size}.")
+    if not 1 <= size <= MAX_RANKS:
+        raise MeshError(f"size must be from 1 to 2^24 = {MAX_RANKS}, got {size}.")
     if not 0 <= rank < size:
         raise MeshError(f"rank must be from 0 to {size - 1}, got {rank}.")
     return rank, size

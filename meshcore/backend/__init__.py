@@ -1,4 +1,4 @@
-"""The vendor's contract. Importing this package does not import torch."""
+"""The interface that backends implement. Importing this package does not import torch."""
 
 from meshcore.backend._backend import CONTRACT_VERSION, Backend, GroupSpec, NativeBackend, Options
 from meshcore.backend._stream_transport import StreamTransport

@@ -7,15 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from meshcore._util.cuda import query_beside_captures
 from meshcore._util.settings import as_timeout
 from meshcore.errors import MeshError, UnsupportedError
 
 if TYPE_CHECKING:
     import torch
 
-#: The version of this contract. It changes only if a plugin written for it could not keep working.
+#: The version of this contract. It changes only when existing plugins would stop working.
 CONTRACT_VERSION = 1
 
 
@@ -23,7 +25,7 @@ CONTRACT_VERSION = 1
 class Options:
     """A group's settings. Subclasses add a backend's own, as hashable fields with defaults."""
 
-    #: Seconds or a timedelta. None takes the mesh's.
+    #: Seconds or a timedelta. None uses the mesh's timeout.
     timeout: float | timedelta | None = None
     #: False gives the group a communicator that no equal group shares.
     share: bool = True
@@ -70,18 +72,18 @@ class Backend(ABC):
 
     #: Lower-case letters, digits and underscores.
     name: str
-    #: The torch device types whose tensors it carries.
+    #: The torch device types whose tensors the backend carries.
     device_types: tuple[str, ...]
     #: Those of `device_types` that it serves only when the user names it.
     named_only_device_types: tuple[str, ...] = ()
-    #: With no backend named, the usable one of highest priority that suits the group is taken.
+    #: With no backend named, the suitable backend with the highest priority is chosen.
     priority: int = 0
     options_class: type[Options] = Options
     #: The `CONTRACT_VERSION` that the backend was written for.
     contract_version: int = 1
     #: Whether two members of a group may use one accelerator.
     shares_devices: bool = False
-    #: Whether the other ranks live on when one dies. Under mpiexec they do not.
+    #: Whether the other ranks keep running when one dies. Under mpiexec they do not.
     survives_peer_death: bool = True
     #: The dtypes that its devices can hold, `torch.uint8` among them. None means all.
     dtypes: Collection[torch.dtype] | None = None
@@ -89,21 +91,22 @@ class Backend(ABC):
     variables: tuple[str, ...] = ()
 
     def unavailable_reason(self) -> str | None:
-        """Why it cannot run in this process, and the cure; None if it can. It starts nothing."""
+        """Why the backend cannot run here and how to fix that, or None. It must start nothing."""
         return None
 
     def unsuitable_reason(self, spec: GroupSpec) -> str | None:
-        """Why it cannot serve this group, or None.
+        """Why the backend cannot serve this group, or None.
 
         All members ask at the same point, so they may exchange facts through `spec.store`.
-        One member's objection is enough. If `connect` follows, it gets this very `spec`.
+        A reason from one member rules the backend out. If `connect` follows, it gets the same
+        `spec` object.
         """
         return None
 
     def start(self) -> None:  # noqa: B027
         """Start a runtime that all ranks must enter together, as with `MPI_Init`.
 
-        It is called before every `connect`, on the caller's thread. When a mesh prefers this
+        This is called before every `connect`, on the caller's thread. When a mesh prefers this
         backend, the ranks outside the mesh call it too.
         """
 
@@ -111,17 +114,25 @@ class Backend(ABC):
     def connect(self, spec: GroupSpec) -> Any:
         """Join the other members, and return a `Transport` or a `StreamTransport`.
 
-        Only members call it, all at once, on a thread of its own with this rank's device bound.
+        Only members call this, all at once, on a separate thread with this rank's device bound.
+        """
+
+    def prepare_to_survive(self, timeout: timedelta) -> None:  # noqa: B027
+        """Configure the backend so that a peer's death does not end or hang this process.
+
+        `meshcore.init(survive=True)` calls it before it makes a group, with the world's timeout.
         """
 
     def exit_failing(self, code: int) -> None:  # noqa: B027
-        """Hear, at exit, that `sys.exit` was given this code, which is not 0.
+        """Learn that this process is exiting with `code`, which is not 0.
 
-        A runtime whose own end waits for all ranks, as `MPI_Finalize` does, must then not wait.
+        A runtime whose shutdown waits for all ranks, as `MPI_Finalize` does, must then not wait.
+        It is called with 1 after an uncaught exception. It is not called for `sys.exit`, whose code
+        Python does not tell an exit hook.
         """
 
     def launcher_command(self, ranks: int) -> Sequence[str] | None:
-        """For a backend that needs its own launcher, how `meshcore check` is to start ranks."""
+        """For a backend that needs its own launcher, the command that `meshcore check` uses."""
         return None
 
     def device_sharing_variables(self, rank: int) -> Mapping[str, str] | None:
@@ -174,8 +185,8 @@ def _device_module(device_type: str) -> Any:
 class NativeBackend(Backend):
     """A backend that is a c10d backend, such as `ProcessGroupGloo`.
 
-    torch gets it unwrapped. `comm()` gives it contiguous tensors, and derives whatever `supports`
-    denies.
+    torch uses the c10d backend directly. `comm()` gives it contiguous tensors, and derives the
+    operations for which `supports` returns False.
     """
 
     #: Whether operations run on a device's stream, so that `Work.wait()` does not block the host.
@@ -201,7 +212,7 @@ class NativeBackend(Backend):
         """Whether the c10d backend gets `operation` right. `op` is None unless it reduces.
 
         Moving `torch.uint8` must work in `broadcast`, `all_gather`, `all_to_all`, `send` and
-        `recv`, or the operation is refused.
+        `recv`, or the operation raises `UnsupportedError`.
         """
         dtypes = ("torch.uint8", "torch.int32", "torch.int64", "torch.float32", "torch.float64")
         return str(dtype) in dtypes and op in (None, "sum", "prod", "min", "max")
@@ -215,6 +226,28 @@ class NativeBackend(Backend):
     def abort(self, native: Any) -> None:
         """Make the operations in flight fail, without waiting for any peer."""
         native.abort()
+
+    def failure(self, native: Any) -> Exception | None:
+        """An error that a stream-ordered backend has found by itself, in any caller's call.
+
+        Unless `has_watchdog` is set, meshcore polls this, and then aborts all groups on the device.
+        """
+        return None
+
+    def closes_at_exit(self) -> bool:
+        """False if ending a group now could wait for something that lives until the exit.
+
+        Worlds that are open at exit then leave their groups open, as plain torch does.
+        """
+        return True
+
+    def connects_lazily(self, options: Options | None) -> bool:
+        """Whether a stream-ordered group creates communicators in calls that cannot be aborted.
+
+        `comm()` then issues its first collective, and its first message to or from each peer, on
+        a thread that it can abandon at the timeout. `options` is None for a group that torch made.
+        """
+        return False
 
     def splits(self, options: Options) -> bool:
         """Whether a mesh's groups with these options are split from the world's communicator.
@@ -247,4 +280,4 @@ class NativeBackend(Backend):
             return None
         event = torch.Event(device)
         event.record(torch.accelerator.current_stream(device))
-        return event.query
+        return partial(query_beside_captures, event.query) if device.type == "cuda" else event.query

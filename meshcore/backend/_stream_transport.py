@@ -25,7 +25,7 @@ class StreamTransport(ABC):
 
     @abstractmethod
     def send(self, t: Tensor, dst: int, stream: Stream) -> None:
-        """Send a `torch.uint8` tensor. The stream may be held up until `dst` receives."""
+        """Send a `torch.uint8` tensor. The stream may be blocked until `dst` receives."""
 
     @abstractmethod
     def recv(self, t: Tensor, src: int, stream: Stream) -> None:
@@ -48,7 +48,7 @@ class StreamTransport(ABC):
         """End the enqueued operations, without waiting for any peer, and release everything.
 
         It is called at the timeout or after an error, from any thread, also during an operation's
-        call. Either it or `close` is called, once.
+        call. meshcore calls either `abort` or `close`, and only once.
         """
 
     @abstractmethod
@@ -56,7 +56,7 @@ class StreamTransport(ABC):
         """Release everything. The device has finished all operations."""
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        """Whether an overridden collective takes this dtype and reduction (None if it moves)."""
+        """Whether an overridden collective takes this dtype and reduction (`op` may be None)."""
         return True
 
     def broadcast(self, t: Tensor, src: int, stream: Stream) -> None:

@@ -18,7 +18,7 @@ class Transport(ABC):
     does not override. Tensors are flat, contiguous and not empty (`all_to_all` may get empty
     ones); `src` and `dst` are ranks in the group; `timeout` is in seconds. Raise `TimeoutError`
     when it passes, and an `OSError` or a `RuntimeError` when the connection breaks. meshcore then
-    asks the other ranks who is at fault. A transport that knows can save those seconds: raise
+    asks the other ranks who is at fault, which takes some seconds. If the transport knows, raise
     `CommError` with the global `ranks` that have died, or `MismatchError` with those that differ.
 
     Calls can come from several threads, but at any time there is at most one collective, one send
@@ -26,11 +26,11 @@ class Transport(ABC):
     finished its kernels before each call.
     """
 
-    #: Whether it notices members whose calls differ. A collective on empty tensors, which is
-    #: otherwise skipped, then reaches it as a barrier.
+    #: Whether the transport detects members whose calls differ. A collective on empty tensors,
+    #: which is otherwise skipped, is then passed to it as a barrier.
     compares_calls: bool = False
-    #: What `by_address` is asked for. A transport may add "reduce_scatter".
-    operations_by_address: frozenset[str] = frozenset({"all_reduce", "broadcast", "all_gather"})
+    #: The operations that `by_address` implements. meshcore asks it for no others.
+    operations_by_address: frozenset[str] = frozenset()
 
     @abstractmethod
     def send(self, t: Tensor, dst: int, timeout: float) -> None:
@@ -49,7 +49,7 @@ class Transport(ABC):
         self.close()
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        """Whether an overridden collective takes this dtype and reduction (None if it moves)."""
+        """Whether an overridden collective takes this dtype and reduction (`op` may be None)."""
         return True
 
     def by_address(
@@ -57,15 +57,15 @@ class Transport(ABC):
     ) -> Callable[[int, int, int, float], None] | None:
         """A form of an overridden collective on raw memory, which saves some microseconds.
 
-        It is asked for once, and then serves blocking calls on contiguous tensors:
+        meshcore asks for it once, and uses it for blocking calls on contiguous tensors:
 
             all_reduce: f(address, 0, nbytes, timeout)
             broadcast:  f(address, src, nbytes, timeout)
             all_gather: f(address of out, address of t, nbytes of t, timeout)
             reduce_scatter: f(address of out, address of t, nbytes of out, timeout)
 
-        One member may use it where another uses the method, so the two must meet. To leave a
-        call to the method, it raises `NotImplementedError` before any traffic.
+        One member may use it where another uses the method, so the two must interoperate. To
+        leave a call to the method, raise `NotImplementedError` before anything is sent.
         """
         return None
 

@@ -1,4 +1,4 @@
-"""Where a running job's store is."""
+"""Finds the address of a running job's store."""
 
 import argparse
 import contextlib
@@ -8,7 +8,7 @@ import psutil
 
 from meshcore._launch.detect import launch_in
 from meshcore._launch.ports import CUSTOMARY_PORT
-from meshcore._util.wording import listed
+from meshcore._util.formatting import format_list
 from meshcore.errors import MeshError
 
 
@@ -30,13 +30,13 @@ def default_address() -> tuple[str, int]:
             raise MeshError(f"MASTER_PORT must be from 1 to 65535, got {port!r}.") from None
     found = _local_jobs()
     if len(found) > 1:
-        names = listed(f"{host}:{port}" for host, port in sorted(found))
+        names = format_list(f"{host}:{port}" for host, port in sorted(found))
         raise MeshError(f"Several jobs run on this host. Name one of: {names}.")
     return found.pop() if found else ("127.0.0.1", CUSTOMARY_PORT)
 
 
 def _local_jobs() -> set[tuple[str, int]]:
-    """From the environments with which the user's own processes were launched."""
+    """The store addresses in the environments of this user's processes."""
     found = set()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):

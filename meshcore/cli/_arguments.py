@@ -1,4 +1,4 @@
-"""The kinds of argument that several commands take."""
+"""Argument types that several commands share."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ def count(text: str) -> int:
 
 
 def new_file(text: str) -> Path:
-    """Checked before the work, whose result would otherwise be lost."""
+    """Check the path before the command runs, so that its result is not lost."""
     path = Path(text)
     if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"cannot write {text!r}: name a file in a writable folder")

@@ -1,4 +1,4 @@
-"""The look that the commands share. Text from users and plugins is never read as markup."""
+"""Output helpers for all commands. Text from users and plugins is never treated as markup."""
 
 from rich.console import Console
 from rich.table import Table
@@ -14,7 +14,7 @@ def console() -> Console:
 
 
 def table(*titles: str, numeric: tuple[str, ...] = ()) -> Table:
-    """With no borders, and with nothing cut off, so that it also reads in a log file."""
+    """A table without borders or truncation, so that it is also readable in a log file."""
     made = Table(box=None, pad_edge=False, show_header=any(titles))
     for title in titles:
         made.add_column(title, justify="right" if title in numeric else "left", overflow="fold")
@@ -22,4 +22,4 @@ def table(*titles: str, numeric: tuple[str, ...] = ()) -> Table:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,4 +1,4 @@
-"""The conformance kit: the whole contract, run on real processes, for any backend."""
+"""The conformance kit: tests any backend against the whole contract, on real processes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,9 +19,9 @@ class BackendConformance:
     """
 
     backend: str
-    #: The most ranks to use. None takes 4, or as many as there are devices.
+    #: The most ranks to use. The default is 4, or the number of devices if that is less.
     ranks: int | None = None
-    #: None takes the backend's first.
+    #: The default is the backend's first device type.
     device_type: str | None = None
     #: Modules to register as plugins, for a backend that is not installed.
     plugins: Sequence[str] = ()

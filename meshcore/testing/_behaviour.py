@@ -1,4 +1,4 @@
-"""Checks of order, of groups side by side, and of how a group ends."""
+"""Checks of the order of calls, of overlapping groups, and of closing."""
 
 import gc
 import os
@@ -28,7 +28,7 @@ def check_barrier(trial: Trial) -> None:
 
 def check_same_bits(trial: Trial) -> None:
     comm = trial.mesh().comm()
-    for dtype in filter(trial.holds, (torch.float32, torch.bfloat16)):
+    for dtype in filter(trial.supports_dtype, (torch.float32, torch.bfloat16)):
         for count in (1001, 100_003):
             generator = torch.Generator().manual_seed(trial.rank)
             t = torch.randn(count, generator=generator).to(trial.device, dtype)
@@ -50,41 +50,41 @@ def check_async_order(trial: Trial) -> None:
 
 def check_message_order(trial: Trial) -> None:
     comm, last = trial.mesh().comm(), trial.size - 1
-    works, boxes = [], [trial.values(-1, -1) for _ in range(6)]
+    works, buffers = [], [trial.values(-1, -1) for _ in range(6)]
     if trial.rank == 0:
         works = [comm.send(trial.values(n, n), last, async_op=True) for n in range(6)]
     elif trial.rank == last:
-        works = [comm.recv(box, 0, async_op=True) for box in boxes]
+        works = [comm.recv(buffer, 0, async_op=True) for buffer in buffers]
     for work in works:
         work.wait()  # type: ignore[union-attr]
     if trial.rank == last:
         sent = torch.arange(6.0).repeat_interleave(2)
-        require_same_bits(torch.cat(boxes), sent, "messages must arrive in the order of sending")
+        require_same_bits(torch.cat(buffers), sent, "messages must arrive in the order of sending")
 
     comm.barrier()
 
     # On a stream, an operation cannot overtake an earlier one.
     if group_of(comm).on_stream:
         return
-    box, total = trial.values(-1), trial.values(1)
-    early = comm.recv(box, 0, async_op=True) if trial.rank == last else None
+    buffer, total = trial.values(-1), trial.values(1)
+    early = comm.recv(buffer, 0, async_op=True) if trial.rank == last else None
     comm.all_reduce(total)
     require_same_bits(total, trial.values(trial.size), "all_reduce while a recv is pending")
     if trial.rank == 0:
         comm.send(trial.values(7), last)
     elif early is not None:
         early.wait()
-        require_same_bits(box, trial.values(7), "a recv that was posted before an all_reduce")
+        require_same_bits(buffer, trial.values(7), "a recv that was posted before an all_reduce")
 
 
 def check_groups(trial: Trial) -> None:
-    everyone = list(range(trial.size))
+    all_ranks = list(range(trial.size))
     grids = [
-        everyone[::-1],
-        everyone[1:] + everyone[:1],
-        everyone[:-1],
-        everyone[1:],
-        everyone[::2],
+        all_ranks[::-1],
+        all_ranks[1:] + all_ranks[:1],
+        all_ranks[:-1],
+        all_ranks[1:],
+        all_ranks[::2],
     ]
     meshes = [(grid, trial.mesh(grid)) for grid in grids]
     for grid, mesh in meshes * 2:
@@ -94,8 +94,8 @@ def check_groups(trial: Trial) -> None:
             require_same_bits(found, trial.values(*grid), f"all_gather in the group {grid}")
 
 
-def check_host_goes_on(trial: Trial) -> None:
-    """On a stream, calls return before the other members have made theirs."""
+def check_calls_do_not_block(trial: Trial) -> None:
+    """On a stream, a call must return before the other members have made theirs."""
     comm, last = trial.mesh().comm(), trial.size - 1
     if not group_of(comm).on_stream:
         trial.tally["unsupported"] += 1
@@ -106,7 +106,7 @@ def check_host_goes_on(trial: Trial) -> None:
         if late and trial.rank == last:
             in_time = trial.await_signals(*(f"returned-{r}" for r in range(last)), seconds=10)
             require(in_time, "a call blocked the host until the last member had made its own.")
-            time.sleep(0.6)  # meshcore polls the others for errors meanwhile.
+            time.sleep(0.6)  # Meanwhile, meshcore polls the other ranks' calls for errors.
         comm.all_reduce(t)
         comm.all_to_all(out, t)
         comm.broadcast(out, last)
@@ -138,7 +138,7 @@ def _use_and_close(trial: Trial, cycle: int) -> None:
 
 def check_close(trial: Trial) -> None:
     cycles = 3
-    _use_and_close(trial, 0)  # Libraries start their lasting threads on first use.
+    _use_and_close(trial, 0)  # Libraries start their permanent threads on first use.
     before = _resources()
     for cycle in range(cycles):
         _use_and_close(trial, cycle + 1)

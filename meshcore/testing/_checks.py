@@ -1,4 +1,4 @@
-"""The list of checks, and what a rank does to run some of them."""
+"""The list of checks, and the function that runs them on a rank."""
 
 import json
 import os
@@ -21,15 +21,15 @@ OPERATION_TIMEOUT = 20.0
 class Check:
     name: str
     run: Callable[[Trial], None]
-    fewest_ranks: int = 1
+    min_ranks: int = 1
     #: Whether it runs at every rank count, or only at the largest.
     every_size: bool = False
     #: Whether it leaves the world unusable.
     destructive: bool = False
-    #: Whether the last rank dies in it.
+    #: Whether the check kills the last rank.
     kills: bool = False
-    #: Seconds that it may compute for, besides waiting on the backend.
-    computes: float = 20.0
+    #: Seconds that the check may spend computing, in addition to waiting for the backend.
+    compute_seconds: float = 20.0
 
 
 CHECKS = (
@@ -37,9 +37,9 @@ CHECKS = (
         Check(
             name,
             partial(_operations.check_operation, name),
-            1 + (name == "send"),
-            True,
-            computes=120,
+            min_ranks=2 if name == "send" else 1,
+            every_size=True,
+            compute_seconds=120,
         )
         for name in _operations.OPERATIONS
     ),
@@ -47,7 +47,7 @@ CHECKS = (
     Check("same bits", _behaviour.check_same_bits, every_size=True),
     Check("async order", _behaviour.check_async_order, every_size=True),
     Check("message order", _behaviour.check_message_order, 2, every_size=True),
-    Check("calls do not block", _behaviour.check_host_goes_on, 2),
+    Check("calls do not block", _behaviour.check_calls_do_not_block, 2),
     Check("permuted and overlapping groups", _behaviour.check_groups, 2),
     Check("close and leaks", _behaviour.check_close),
     Check("tags", _torch_forms.check_tags, 2),
@@ -66,10 +66,12 @@ CHECKS = (
     Check("object collectives", _tools.check_objects),
     Check("checkpoint", _tools.check_checkpoint),
     Check("async checkpoint", _tools.check_async_checkpoint),
-    Check("torch.compile", _tools.check_compile, computes=180),
-    Check("timeouts", _failures.check_timeouts, 2, destructive=True, computes=10),
-    Check("close unblocks", _failures.check_close_unblocks, 2, destructive=True, computes=0),
-    Check("dead peer", _failures.check_dead_peer, 2, destructive=True, kills=True, computes=0),
+    Check("torch.compile", _tools.check_compile, compute_seconds=180),
+    Check("timeouts", _failures.check_timeouts, 2, destructive=True, compute_seconds=10),
+    Check("close unblocks", _failures.check_close_unblocks, 2, destructive=True, compute_seconds=0),
+    Check(
+        "dead peer", _failures.check_dead_peer, 2, destructive=True, kills=True, compute_seconds=0
+    ),
 )
 
 
@@ -80,7 +82,7 @@ def run_on_rank(
     names: Sequence[str],
     folder: Path,
 ) -> None:
-    """Run checks in order, and note each one's outcome in this process's file."""
+    """Run the checks in order, and append each outcome to this process's notes file."""
 
     def note(**facts: Any) -> None:
         with (folder / f"{os.getpid()}.notes").open("a") as notes:
@@ -96,14 +98,16 @@ def run_on_rank(
         note(check=None)  # Tells the runner that start-up is over.
         for name in names:
             trial = Trial(backend, world, folder)
-            next(check for check in CHECKS if check.name == name).run(trial)
-            note(check=name, rank=rank, tally=+trial.tally or {"passed": 1})
+            check = next(check for check in CHECKS if check.name == name)
+            check.run(trial)
+            tally = {kind: count for kind, count in trial.tally.items() if count}
+            note(check=name, rank=rank, tally=tally or {"passed": 1})
     except Exception as error:
         plain = isinstance(error, BrokenContractError | meshcore.MeshcoreError)
         text = str(error) if plain else traceback.format_exc(limit=-6)
         if isinstance(error.__cause__, AttributeError | LookupError | TypeError | ValueError):
             text += "\n" + "".join(traceback.format_exception(error.__cause__, limit=-3))
-        # A rank that only lost its peer says less about the fault than the one that saw it.
-        echo = isinstance(error, meshcore.CommError)
-        note(check=name, rank=rank, failure=text, echo=echo)
+        # A `CommError` usually just follows from another rank's failure, which explains more.
+        secondary = isinstance(error, meshcore.CommError)
+        note(check=name, rank=rank, failure=text, secondary=secondary)
         raise

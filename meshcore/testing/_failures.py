@@ -16,23 +16,27 @@ from meshcore._comm.communicator import group_of
 from meshcore.testing._trial import BrokenContractError, Trial, require
 
 _SHORT_TIMEOUT = 1.5
-# For a call of one rank alone, which no other can be late for.
+# For a call that only one rank makes, so that no other rank can be late for it.
 _SHORTEST_TIMEOUT = 0.2
-# Allows for the diagnosis, on a busy machine.
+# Seconds. This leaves time for the diagnosis on a busy machine.
 _LATEST_ERROR = 10.0
 _MORE_THAN_BUFFERED = 2**23  # Elements.
 
 
 def _complete(comm: Communicator, call: Callable[[], object]) -> None:
-    """On a stream, an abort must free the device, and the next call raises."""
+    """Make the call, and wait for it. On a stream, only the next call raises its error."""
     call()
     if group_of(comm).on_stream:
         torch.accelerator.current_stream().synchronize()
         comm.barrier()
 
 
-def _reduction(trial: Trial, comm: Communicator) -> Callable[[], object]:
-    """A backend's watchdog would end the process, unless the call is one that blocks the host."""
+def _collective(trial: Trial, comm: Communicator) -> Callable[[], object]:
+    """A collective that needs all ranks.
+
+    For a backend with its own watchdog this is a barrier, which blocks the host and can raise. With
+    any other call, that watchdog would end the process.
+    """
     return comm.barrier if _has_watchdog(trial) else partial(comm.all_reduce, trial.values(1))
 
 
@@ -49,19 +53,19 @@ def _expect_failure(
     except CommError as error:
         took = time.monotonic() - began
         require(took < _LATEST_ERROR, f"{situation}, the error came only after {took:.0f} s.")
-        require(isinstance(error, kind), f"{situation}, {kind.__name__} was due, not {error!r}.")
-        require(error.ranks == (culprit,), f"{situation}, the blame was misplaced: {error}")
+        require(isinstance(error, kind), f"{situation}, expected {kind.__name__}, got {error!r}.")
+        require(error.ranks == (culprit,), f"{situation}, the error names the wrong ranks: {error}")
     else:
-        raise BrokenContractError(f"{situation}, the call returned as if all were well.")
+        raise BrokenContractError(f"{situation}, the call returned without an error.")
 
 
-def _meet(trial: Trial, name: str, absent: int | None = None) -> None:
+def _file_barrier(trial: Trial, name: str, absent: int | None = None) -> None:
     trial.signal(f"{name}-{trial.rank}")
     trial.await_signals(*(f"{name}-{rank}" for rank in range(trial.size) if rank != absent))
 
 
 def _calls_that_wait(trial: Trial) -> dict[str, tuple[Any, ...]]:
-    """For the first member of a pair: each operation, with arguments that need the second."""
+    """Each operation, with arguments that make the first member of a pair wait for the second."""
     one, two = trial.values(1), trial.values(1, 1)
     return {
         "recv": (one, 1),
@@ -78,7 +82,7 @@ def _calls_that_wait(trial: Trial) -> dict[str, tuple[Any, ...]]:
 
 
 def _send_until_blocked(comm: Communicator, *arguments: Any) -> None:
-    """A transport may buffer a message, but not without end."""
+    """A transport may buffer messages, but only up to some limit."""
     for _ in range(8):
         comm.send(*arguments)
 
@@ -86,19 +90,20 @@ def _send_until_blocked(comm: Communicator, *arguments: Any) -> None:
 def check_timeouts(trial: Trial) -> None:
     if not trial.declares("can_abort"):
         return
-    last, everyone = trial.size - 1, trial.mesh(share=False)
-    comm, on_stream = everyone.comm(), group_of(everyone.comm()).on_stream
+    last, all_ranks = trial.size - 1, trial.mesh(share=False)
+    comm, on_stream = all_ranks.comm(), group_of(all_ranks.comm()).on_stream
     calls = {} if _has_watchdog(trial) else _calls_that_wait(trial)
     make_pair = partial(trial.mesh, [0, last], share=False)
-    # A failure on a stream ends all the device's groups. MPI can make none after a failure.
+    # On a stream, a failure ends all of the device's groups, so each pair is made just before its
+    # use. Otherwise they are made now, because MPI cannot make a group after a failure.
     pairs = {name: None if on_stream else make_pair() for name in calls}
     comm.barrier()
-    everyone.set_timeout(_SHORT_TIMEOUT)
+    all_ranks.set_timeout(_SHORT_TIMEOUT)
     if trial.rank != last:
         situation = f"with a timeout of {_SHORT_TIMEOUT} s and rank {last} stalled"
-        _expect_failure(trial, comm, _reduction(trial, comm), CommTimeoutError, situation)
+        _expect_failure(trial, comm, _collective(trial, comm), CommTimeoutError, situation)
     for name, arguments in calls.items():
-        _meet(trial, name)
+        _file_barrier(trial, name)
         pair = pairs[name] or make_pair()
         if trial.rank == 0:
             pair.set_timeout(_SHORTEST_TIMEOUT)
@@ -106,7 +111,7 @@ def check_timeouts(trial: Trial) -> None:
             method = partial(_send_until_blocked, comm) if name == "send" else getattr(comm, name)
             situation = f"in {name}, with a timeout of {_SHORTEST_TIMEOUT} s and its peer stalled"
             _expect_failure(trial, comm, partial(method, *arguments), CommTimeoutError, situation)
-    _meet(trial, "finished")
+    _file_barrier(trial, "finished")
 
 
 def check_close_unblocks(trial: Trial) -> None:
@@ -123,8 +128,10 @@ def check_close_unblocks(trial: Trial) -> None:
             took = time.monotonic() - began
             require(took < _LATEST_ERROR, f"close() unblocked a receive only after {took:.0f} s.")
         else:
-            raise BrokenContractError("a receive that close() cut short returned as if complete.")
-    _meet(trial, "finished")
+            raise BrokenContractError(
+                "a receive that close() interrupted returned without an error."
+            )
+    _file_barrier(trial, "finished")
 
 
 def check_dead_peer(trial: Trial) -> None:
@@ -136,6 +143,6 @@ def check_dead_peer(trial: Trial) -> None:
         if trial.rank == last:
             time.sleep(0.3)
             os.kill(os.getpid(), signal.SIGKILL)
-        _expect_failure(trial, comm, _reduction(trial, comm), CommError, f"with rank {last} dead")
+        _expect_failure(trial, comm, _collective(trial, comm), CommError, f"with rank {last} dead")
         if not _has_watchdog(trial):
-            _meet(trial, "finished", absent=last)
+            _file_barrier(trial, "finished", absent=last)

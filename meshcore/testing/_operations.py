@@ -1,4 +1,4 @@
-"""Checks of each operation's values, over dtypes, reductions, sizes and awkward tensors."""
+"""Checks each operation's results across dtypes, reductions, sizes and memory layouts."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from meshcore.testing._trial import (
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 # In bytes. Libraries change their algorithm with the size.
 _MEDIUM, _LARGE, _HUGE = 40 * 2**10, 2 * 2**20, 32 * 2**20
-_SMALL = 67  # Elements: a vector loop's body, and its tail.
+_SMALL = 67  # Elements. This covers both the body and the tail of a vector loop.
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,16 @@ class _Case:
     queued: bool = False
 
     def __str__(self) -> str:
-        words = [self.operation, *([f"({self.op})"] if self.operation in _REDUCING else [])]
-        words += ["of", "strided" * self.strided, str(self.dtype), str(self.shape)]
-        words += [f"among {self.comm.size} ranks", "with async_op" * self.async_op]
-        words += ["behind queued kernels" * self.queued]
-        return " ".join(filter(None, words))
+        words = [self.operation]
+        if self.operation in _REDUCING:
+            words.append(f"({self.op})")
+        words.append("of strided" if self.strided else "of")
+        words.append(f"{self.dtype} {self.shape} among {self.comm.size} ranks")
+        if self.async_op:
+            words.append("with async_op")
+        if self.queued:
+            words.append("behind queued kernels")
+        return " ".join(words)
 
     def input_of(self, member: int, *about: object, shape: Any = None) -> Tensor:
         shape = self.shape if shape is None else shape
@@ -85,12 +90,14 @@ class _Case:
             return
         if not found.numel() or has_same_bits(found, expected):
             return
-        # A NaN has many forms. Dividing before the sum is as good as after, and rounds otherwise.
+        # NaN has many bit patterns. An average may divide before or after the sum, which rounds
+        # differently.
         exact = torch.float32 if self.dtype.itemsize == 1 else self.dtype
         got, wanted = (t.cpu().to(exact).reshape(-1) for t in (found, expected))
-        slack = 2 * torch.finfo(self.dtype).eps * (self.op == "avg")
         right = (got == wanted) | (got.isnan() & wanted.isnan())
-        wrong = (~(right | ((got - wanted).abs() <= slack) if slack else right)).nonzero()
+        if self.op == "avg":
+            right |= (got - wanted).abs() <= 2 * torch.finfo(self.dtype).eps
+        wrong = (~right).nonzero()
         if len(wrong):
             raise wrong_elements(got, wanted, wrong, str(self))
 
@@ -120,7 +127,7 @@ def _broadcast(case: _Case) -> None:
     case.expect(t, case.input_of(case.root))
 
 
-def _two_sided(case: _Case, own: Tensor | None, expected: Tensor | None, *more: Any) -> None:
+def _call_with_output(case: _Case, own: Tensor | None, expected: Tensor | None, *more: Any) -> None:
     t = None if own is None else case.place(own)
     out = None if expected is None else case.blank(expected)
     case.call(out, t, *more)
@@ -132,28 +139,32 @@ def _two_sided(case: _Case, own: Tensor | None, expected: Tensor | None, *more: 
 
 def _all_gather(case: _Case) -> None:
     inputs = case.inputs()
-    _two_sided(case, inputs[case.comm.rank], torch.stack(inputs))
+    _call_with_output(case, inputs[case.comm.rank], torch.stack(inputs))
 
 
 def _gather(case: _Case) -> None:
     inputs, rank = case.inputs(), case.comm.rank
-    _two_sided(case, inputs[rank], torch.stack(inputs) if rank == case.root else None, case.root)
+    _call_with_output(
+        case, inputs[rank], torch.stack(inputs) if rank == case.root else None, case.root
+    )
 
 
 def _scatter(case: _Case) -> None:
     parts, rank = case.inputs(), case.comm.rank
-    _two_sided(case, torch.stack(parts) if rank == case.root else None, parts[rank], case.root)
+    _call_with_output(
+        case, torch.stack(parts) if rank == case.root else None, parts[rank], case.root
+    )
 
 
 def _reduce_scatter(case: _Case) -> None:
     rank, whole = case.comm.rank, (case.comm.size, *case.shape)
-    _two_sided(case, case.input_of(rank, shape=whole), case.reduced(whole)[rank], case.op)
+    _call_with_output(case, case.input_of(rank, shape=whole), case.reduced(whole)[rank], case.op)
 
 
 def _all_to_all(case: _Case) -> None:
     rank, members = case.comm.rank, range(case.comm.size)
     own = torch.stack([case.input_of(rank, dst) for dst in members])
-    _two_sided(case, own, torch.stack(case.inputs(rank)))
+    _call_with_output(case, own, torch.stack(case.inputs(rank)))
 
     if own[0].nbytes > 2 * _LARGE:
         return
@@ -163,13 +174,13 @@ def _all_to_all(case: _Case) -> None:
 
     outgoing, incoming = [uneven(rank, dst) for dst in members], [uneven(s, rank) for s in members]
     splits = [[len(part) for part in parts] for parts in (incoming, outgoing)]
-    _two_sided(case, torch.cat(outgoing), torch.cat(incoming), *splits)
+    _call_with_output(case, torch.cat(outgoing), torch.cat(incoming), *splits)
 
 
 def _sendrecv(case: _Case) -> None:
     rank, size = case.comm.rank, case.comm.size
     dst, src = (rank + 1) % size, (rank - 1) % size
-    _two_sided(case, case.input_of(rank), case.input_of(src), dst, src)
+    _call_with_output(case, case.input_of(rank), case.input_of(src), dst, src)
 
 
 def _send_and_recv(case: _Case) -> None:
@@ -197,7 +208,7 @@ OPERATIONS: dict[str, Callable[[_Case], None]] = {
 
 
 def _elements(nbytes: int, dtype: torch.dtype) -> tuple[int]:
-    """A little more, so that it is no multiple of a chunk's size or of a number of ranks."""
+    """A shape of just over `nbytes`, whose length is not a multiple of a chunk or a rank count."""
     return (nbytes // dtype.itemsize // 12 * 12 + 13,)
 
 
@@ -216,7 +227,7 @@ def _cases(plain: _Case, is_native: Callable[[_Case], bool]) -> Iterator[_Case]:
         for turn, op in enumerate(ops, index):
             case = replace(plain, dtype=dtype, op=op, root=turn % size)
             yield replace(case, shape=(_SMALL,))
-            # Derived reductions reach the backend as others, so one for each dtype is enough.
+            # The backend sees a derived reduction as other calls, so one for each dtype is enough.
             if is_native(case) or op == ops[size % len(ops)]:
                 yield replace(case, shape=_elements(_MEDIUM, dtype), async_op=True)
                 yield replace(case, shape=_elements(_LARGE, dtype))
@@ -237,16 +248,16 @@ def check_operation(operation: str, trial: Trial) -> None:
     for case in _cases(_Case(operation, comm, trial.device), is_native):
         kind = "native" if is_native(case) else "derived"
         try:
-            if trial.holds(case.dtype):
+            if trial.supports_dtype(case.dtype):
                 with _streams.side_stream(case.device, wanted=case.queued):
                     OPERATIONS[operation](case)
             else:
                 kind = "unsupported"
         except BrokenContractError:
-            group.require_sound()  # An abort leaves wrong values, and says more than they do.
+            group.check_healthy()  # An abort leaves wrong values, and its error explains more.
             raise
         except UnsupportedError:
-            if group.failed:  # It came from the backend, and not from what that declares.
+            if group.failed:  # The backend raised it, despite declaring support.
                 raise
             kind = "unsupported"
         trial.tally[kind] += 1

@@ -1,4 +1,4 @@
-"""Runs checks on real processes, and outlives whatever the backend does to them."""
+"""Runs the checks on real processes, and survives a backend that crashes or hangs them."""
 
 import json
 import tempfile
@@ -13,15 +13,17 @@ from typing import Any
 
 import meshcore
 from meshcore._plugins import catalog
+from meshcore._util.formatting import format_quoted
 from meshcore._util.processes import ForkedRanks, LaunchedRanks, plain_environments
-from meshcore._util.wording import quoted
 from meshcore.testing._checks import CHECKS, OPERATION_TIMEOUT, Check, run_on_rank
 
 PRELOADED = ("torch._dynamo", "meshcore.testing", "psutil")
 
-_MOST_RANKS = 4  # The checks' batches and exact sums are made for up to this many.
-_START_UP_PATIENCE = 60.0
+_MAX_RANKS = 4  # The checks' batches and exact sums are made for up to this many.
+_START_UP_TIMEOUT = 60.0
+#: Seconds after which a check has hung, on top of its `compute_seconds`.
 _HANG = OPERATION_TIMEOUT + 10
+#: The same for the destructive checks, which set short timeouts.
 _FAULT_HANG = 15.0
 _AT_START_UP = "at start-up"
 
@@ -53,8 +55,8 @@ def check_backend(
 ) -> list[Result]:
     """Run the contract on 1 to `ranks` processes, by default 4 or as many as there are devices.
 
-    `only` names the checks to run, `plugins` names modules to register that are not installed,
-    and `progress` hears of each check and rank count as it ends.
+    `only` names the checks to run. `plugins` names modules to register, for a backend that is not
+    installed. `progress(check, ranks, failure)` is called after each check at each rank count.
     """
     for plugin in plugins:
         meshcore.register_plugin(import_module(plugin))
@@ -63,14 +65,16 @@ def check_backend(
     most = _rank_count(subject, device_type, ranks)
     names = [check.name for check in CHECKS]
     if unknown := set(only or ()) - set(names):
-        raise meshcore.MeshError(f"There is no check {quoted(unknown)}. Choose from {names}.")
+        raise meshcore.MeshError(
+            f"There is no check {format_quoted(unknown)}. Choose from {names}."
+        )
     chosen = [check for check in CHECKS if only is None or check.name in only]
     results = {check.name: Result(check.name) for check in chosen}
     for size in range(1, most + 1):
         due = [
             check
             for check in chosen
-            if size >= check.fewest_ranks
+            if size >= check.min_ranks
             and (check.every_size or size == most)
             and not results[check.name].failure
         ]
@@ -85,19 +89,19 @@ def check_backend(
                 result.failure = outcome.failure and f"With {size} rank(s), {outcome.failure}"
                 progress(check.name, size, result.failure)
                 if str(outcome.failure).startswith(_AT_START_UP):
-                    return list(results.values())  # Every other check would fail alike.
+                    return list(results.values())  # All other checks would fail the same way.
     return list(results.values())
 
 
 def _rank_count(backend: meshcore.Backend, device_type: str, asked: int | None) -> int:
-    if asked is not None and not 1 <= asked <= _MOST_RANKS:
-        raise meshcore.MeshError(f"The checks run on 1 to {_MOST_RANKS} ranks, got {asked}.")
+    if asked is not None and not 1 <= asked <= _MAX_RANKS:
+        raise meshcore.MeshError(f"The checks run on 1 to {_MAX_RANKS} ranks, got {asked}.")
     if device_type == "cpu" or backend.shares_devices:
-        return asked or _MOST_RANKS
+        return asked or _MAX_RANKS
     devices = len(backend.device_ids(device_type))
     if asked and asked > devices and backend.device_sharing_variables(0) is None:
         raise meshcore.MeshError(f"{asked} ranks need a {device_type} device each, of {devices}.")
-    return asked or min(devices, _MOST_RANKS)
+    return asked or min(devices, _MAX_RANKS)
 
 
 def rank_environments(
@@ -125,9 +129,9 @@ def _run_batch(
         try:
             _await_start(ranks, folder, size)
             for check in batch:
-                patience = (_FAULT_HANG if check.destructive else _HANG) + check.computes
+                timeout = (_FAULT_HANG if check.destructive else _HANG) + check.compute_seconds
                 may_end = check.kills and getattr(backend, "has_watchdog", False)
-                outcome = _await_outcome(ranks, folder, check, size, patience, may_end=may_end)
+                outcome = _await_outcome(ranks, folder, check, size, timeout, may_end=may_end)
                 yield check, outcome
                 if outcome.failure:
                     return
@@ -139,7 +143,7 @@ def _run_batch(
 
 
 def _await_start(ranks: ForkedRanks | LaunchedRanks, folder: Path, size: int) -> None:
-    deadline = time.monotonic() + _START_UP_PATIENCE
+    deadline = time.monotonic() + _START_UP_TIMEOUT
     while len(list(folder.glob("*.notes"))) < size and time.monotonic() < deadline:
         if any(code is not None for code in ranks.exit_codes()):
             return
@@ -153,9 +157,9 @@ def _notes(folder: Path, check: Check) -> list[dict[str, Any]]:
 
 
 def _explain(failures: list[dict[str, Any]]) -> str:
-    """The first rank that saw the fault itself. If all only lost their group, all of them."""
-    ordered = sorted(failures, key=lambda note: (note["echo"], note["rank"] or 0))
-    shown = ordered if ordered[0]["echo"] else ordered[:1]
+    """The first rank's own failure or, if all failures are secondary, all of them."""
+    ordered = sorted(failures, key=lambda note: (note["secondary"], note["rank"] or 0))
+    shown = ordered if ordered[0]["secondary"] else ordered[:1]
     places = (_AT_START_UP if n["rank"] is None else f"on rank {n['rank']}" for n in shown)
     return "\n".join(f"{place}: {n['failure']}" for place, n in zip(places, shown, strict=True))
 
@@ -165,34 +169,38 @@ def _await_outcome(
     folder: Path,
     check: Check,
     size: int,
-    patience: float,
+    timeout: float,
     *,
     may_end: bool,
 ) -> Result:
-    """With `may_end`, a backend's watchdog may end a rank in place of an error."""
-    deadline = time.monotonic() + patience
+    """With `may_end`, the check also passes if the backend's watchdog ends the ranks."""
+    deadline = time.monotonic() + timeout
     while True:
         codes = ranks.exit_codes()
         notes = _notes(folder, check)
         failures = [note for note in notes if "failure" in note]
+        only_secondary = all(note["secondary"] for note in failures)
+        # The last rank of a check that kills it neither reports nor counts as crashed.
+        survivors = size - 1 if check.kills else size
+        survivor_codes = codes[:-1] if check.kills else codes
         # A rank that raises exits with 1. One that crashed is the cause of the others' errors.
-        crashed = set(codes[: len(codes) - check.kills]) - {None, 0, 1}
-        if failures and (may_end or not crashed or not all(note["echo"] for note in failures)):
-            if all(note["echo"] for note in failures) and time.monotonic() < deadline:
-                deadline = min(deadline, time.monotonic() + 1)
+        crashed = set(survivor_codes) - {None, 0, 1}
+        if failures and (may_end or not crashed or not only_secondary):
+            if only_secondary and time.monotonic() < deadline:
+                deadline = min(deadline, time.monotonic() + 1)  # The cause may yet be reported.
             else:
                 return Result(check.name, failure=_explain(failures))
-        elif len(notes) >= size - check.kills and not failures:
+        elif len(notes) >= survivors and not failures:
             return Result(check.name, Counter(min(notes, key=lambda note: note["rank"])["tally"]))
         elif may_end and None not in codes:
             return Result(check.name, Counter(passed=1))
-        elif (any(codes[: len(codes) - check.kills]) and not may_end) or None not in codes:
+        elif (any(survivor_codes) and not may_end) or None not in codes:
             log = "".join(path.read_text(errors="replace")[-600:] for path in ranks.logs)
             return Result(check.name, failure=f"a process ended, with the codes {codes}.\n{log}")
         elif time.monotonic() > deadline:
             return Result(
                 check.name,
-                failure=f"it hung for {patience:g} s. A blocked call must raise TimeoutError at "
+                failure=f"it hung for {timeout:g} s. A blocked call must raise TimeoutError at "
                 "its timeout, and must raise when close() is called from another thread. "
                 "On a stream, abort() must end it.",
             )

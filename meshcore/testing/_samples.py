@@ -1,4 +1,4 @@
-"""Inputs that every rank can make for every other, and results worked out without meshcore."""
+"""Inputs that any rank can compute for any other, and expected results made without meshcore."""
 
 import functools
 import math
@@ -58,7 +58,7 @@ def _random_bytes() -> Tensor:
 
 
 def noise(shape: Sequence[int], dtype: torch.dtype, *about: object) -> Tensor:
-    """Arbitrary bits, which depend only on the arguments. They must not be written to."""
+    """Random bits that depend only on the arguments. Do not write to the result."""
     count = math.prod(shape) * dtype.itemsize
     start = _seed(*about) % ((_NOISE_BYTES - count) // 16) * 16
     data = _random_bytes()[start : start + count]
@@ -82,9 +82,9 @@ def _repeated(period: Tensor, shape: Sequence[int]) -> Tensor:
 
 @functools.cache
 def _table(dtype: torch.dtype, op: str, size: int) -> Tensor:
-    """A row for each member, and then their reduction, made in Python's own numbers."""
-    chance = random.Random(_seed(dtype, op, size))
-    columns = [_column(dtype, op, size, index, chance) for index in range(_PERIOD)]
+    """One row for each member, and a last row with their reduction, computed in plain Python."""
+    rng = random.Random(_seed(dtype, op, size))
+    columns = [_column(dtype, op, size, index, rng) for index in range(_PERIOD)]
     for column in columns:
         total = functools.reduce(_COMBINE[op], column)
         if dtype in INTEGERS:
@@ -94,35 +94,34 @@ def _table(dtype: torch.dtype, op: str, size: int) -> Tensor:
     return torch.tensor(list(zip(*columns, strict=True)), dtype=dtype, device="cpu")
 
 
-def _column(dtype: torch.dtype, op: str, size: int, index: int, chance: random.Random) -> list[Any]:
+def _column(dtype: torch.dtype, op: str, size: int, index: int, rng: random.Random) -> list[Any]:
     if dtype is torch.bool:
-        return [chance.random() < 0.5 for _ in range(size)]
+        return [rng.random() < 0.5 for _ in range(size)]
     if dtype in INTEGERS:
         limits = torch.iinfo(dtype)
-        return [chance.randint(limits.min, limits.max) for _ in range(size)]
+        return [rng.randint(limits.min, limits.max) for _ in range(size)]
     if dtype in COMPLEX and op == "prod":
-        return chance.choices([1 + 1j, 1 - 1j, -1 + 0.5j], k=size)
+        return rng.choices([1 + 1j, 1 - 1j, -1 + 0.5j], k=size)
     if dtype in COMPLEX:
-        parts = (_floats(dtype.to_real(), op, size, chance) for _ in range(2))
+        parts = (_floats(dtype.to_real(), op, size, rng) for _ in range(2))
         return list(map(complex, *parts))
-    values = _floats(dtype, op, size, chance)
+    values = _floats(dtype, op, size, rng)
     # Each member in turn has a NaN, and an infinity if the dtype has them.
     if index % 5 == 3:
         values[index // 5 % size] = math.nan
     elif index % 25 == 4 and dtype.itemsize > 1:
-        values[index // 25 % size] = chance.choice([math.inf, -math.inf])
+        values[index // 25 % size] = rng.choice([math.inf, -math.inf])
     return values
 
 
-def _floats(dtype: torch.dtype, op: str, size: int, chance: random.Random) -> list[float]:
-    """The result needs every bit of the dtype, and no step on the way to it rounds."""
+def _floats(dtype: torch.dtype, op: str, size: int, rng: random.Random) -> list[float]:
+    """Values whose reduction uses every bit of the dtype, and never needs rounding."""
     whole = round(2 / torch.finfo(dtype).eps)
     limit = whole // size if op in ("sum", "avg") else whole
     values = [
-        chance.choice([1, 1, 1, -1]) * chance.randrange(limit // 2, limit) / whole
-        for _ in range(size)
+        rng.choice([1, 1, 1, -1]) * rng.randrange(limit // 2, limit) / whole for _ in range(size)
     ]
     if op == "prod":
-        values[1:] = chance.choices([1, 2, -1, -2, 0.5], k=size - 1)
-        chance.shuffle(values)
+        values[1:] = rng.choices([1, 2, -1, -2, 0.5], k=size - 1)
+        rng.shuffle(values)
     return values

@@ -1,4 +1,4 @@
-"""Keeping a device behind its host, so that a missing wait gives wrong values."""
+"""Makes a device lag behind its host, so that a missing stream wait gives wrong values."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ def has_streams(device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def side_stream(device: torch.device, *, wanted: bool) -> Iterator[None]:
-    """A backend must go by the current stream, and not by the default one."""
+    """A backend must use the current stream, and not the default one."""
     with torch.Stream(device) if wanted else contextlib.nullcontext():
         yield
 

@@ -1,4 +1,4 @@
-"""Checks of torch's parallel tools on the backend, each against one process."""
+"""Runs torch's parallelism tools on the backend, and compares each with a single process."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ def batch(step: int, rows: int = 24) -> Tensor:
 def train(
     model: nn.Module, share: int = 0, shares: int = 1, device: Any = "cpu", steps: int = 3
 ) -> None:
-    """Steps on one of `shares` equal parts of each batch."""
+    """Train on one of `shares` equal parts of each batch."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
     for step in range(steps):
         model(batch(step).chunk(shares)[share].to(device)).square().mean().backward()
@@ -76,7 +76,7 @@ def check_fsdp(trial: Trial) -> None:
 
 
 def check_premul_sum(trial: Trial) -> None:
-    """FSDP2 scales gradients with it. torch gets a native backend as it is, with or without."""
+    """FSDP2 scales gradients with PREMUL_SUM. A native backend has it only if it says so."""
     if not trial.declares("takes_premul_sum"):
         return
     group = trial.mesh().get_group()
@@ -121,7 +121,7 @@ def check_pipelining(trial: Trial) -> None:
 
 
 def check_batched_messages(trial: Trial) -> None:
-    """Every rank sends first, and more than a library would buffer."""
+    """Every rank sends before it receives, and sends more than a library would buffer."""
     group, rank, size = trial.mesh().get_group(), trial.rank, trial.size
     t, out = trial.values(rank).repeat(2**20), trial.values(-1).repeat(2**20)
     send = dist.P2POp(dist.isend, t, (rank + 1) % size, group)
@@ -137,14 +137,14 @@ def check_objects(trial: Trial) -> None:
     gathered: list[Any] = [None] * size
     dist.all_gather_object(gathered, expected[rank], group)
     require(gathered == expected, f"all_gather_object gave {gathered}.")
-    box: list[Any] = [expected[rank]]
-    dist.broadcast_object_list(box, size - 1, group)
-    require(box == expected[-1:], f"broadcast_object_list gave {box}.")
+    objects: list[Any] = [expected[rank]]
+    dist.broadcast_object_list(objects, size - 1, group)
+    require(objects == expected[-1:], f"broadcast_object_list gave {objects}.")
     gathered = [None] * size
     dist.gather_object(expected[rank], gathered if rank == 0 else None, 0, group)
     require(rank != 0 or gathered == expected, f"gather_object gave {gathered}.")
-    dist.scatter_object_list(box, expected if rank == 0 else None, 0, group)
-    require(box == [expected[rank]], f"scatter_object_list gave {box}.")
+    dist.scatter_object_list(objects, expected if rank == 0 else None, 0, group)
+    require(objects == [expected[rank]], f"scatter_object_list gave {objects}.")
 
 
 def _check_checkpoint(trial: Trial, *, in_background: bool) -> None:
@@ -169,7 +169,7 @@ def check_checkpoint(trial: Trial) -> None:
 def check_async_checkpoint(trial: Trial) -> None:
     if any(isinstance(b, meshcore.NativeBackend) for b in catalog.usable_backends("cpu")):
         _check_checkpoint(trial, in_background=True)
-    else:  # torch needs a c10d backend for the CPU beside this one.
+    else:  # torch needs a c10d backend for the CPU as well.
         trial.tally["unsupported"] += 1
 
 

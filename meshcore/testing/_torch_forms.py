@@ -1,6 +1,6 @@
-"""Checks of the forms of torch's calls that meshcore builds on a transport.
+"""Checks of the torch calls that meshcore builds on top of a transport.
 
-They use it as the plain operations do not: from more threads, and with receives that wait long.
+They stress it more than the basic operations do, with more threads and with long receives.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ _WITH_SPARSE_TENSORS = ("cpu", "cuda", "xpu")
 
 
 def _transport_group(trial: Trial, *, blocking_only: bool = False) -> Any:
-    """None for a native backend, which torch gets as it is, and for a stream if `blocking_only`."""
+    """torch's group, or None to skip: for a native backend, and for streams if `blocking_only`."""
     mesh = trial.mesh()
     group = group_of(mesh.comm())
     if group.is_native:
@@ -37,8 +37,9 @@ def check_tags(trial: Trial) -> None:
 
     sends = [dist.isend(message(trial.rank, tag), after, group, tag) for tag in (1, 2, 3)]
     for tag in (3, 1, 2):
-        dist.recv(box := message(-1, tag), before, group, tag)
-        require_same_bits(box, message(before, tag), f"the message with tag {tag}, out of order")
+        buffer = message(-1, tag)
+        dist.recv(buffer, before, group, tag)
+        require_same_bits(buffer, message(before, tag), f"the message with tag {tag}, out of order")
     for work in filter(None, sends):
         work.wait()
     group.monitored_barrier()
@@ -48,26 +49,29 @@ def check_any_source(trial: Trial) -> None:
     """A receive from each peer is blocked in the transport while collectives go on."""
     if (group := _transport_group(trial, blocking_only=True)) is None:
         return
-    for sender in reversed(range(1, trial.size)):
-        box = trial.values(-1)
-        work = dist.irecv(box, group=group) if trial.rank == 0 else None
-        dist.all_reduce(total := trial.values(1), group=group)
+    # Which peer's receive begins first is a race, so each peer sends several times.
+    for sender in [*reversed(range(1, trial.size))] * 8:
+        buffer = trial.values(-1)
+        work = dist.irecv(buffer, group=group) if trial.rank == 0 else None
+        total = trial.values(1)
+        dist.all_reduce(total, group=group)
         require_same_bits(total, trial.values(trial.size), "all_reduce while a recv is pending")
         if trial.rank == sender:
             dist.send(trial.values(sender), 0, group)
         elif work is not None:
             work.wait()
-            require_same_bits(box, trial.values(sender), "a receive from any rank")
+            require_same_bits(buffer, trial.values(sender), "a receive from any rank")
 
 
 def check_lists(trial: Trial) -> None:
-    """Their parts differ in size, and nobody waits for the calls but a barrier."""
+    """Lists of tensors of different sizes. Only a barrier waits for these calls."""
     if (group := _transport_group(trial)) is None:
         return
     parts = [trial.values(rank + 1).repeat(3 * rank + 2) for rank in range(trial.size)]
     gathered, own = [torch.zeros_like(part) for part in parts], parts[trial.rank]
     dist.all_gather(gathered, own, group, async_op=True)
-    dist.reduce_scatter(reduced := torch.zeros_like(own), parts, group=group, async_op=True)
+    reduced = torch.zeros_like(own)
+    dist.reduce_scatter(reduced, parts, group=group, async_op=True)
     dist.barrier(group)
     require_same_bits(torch.cat(gathered), torch.cat(parts), "all_gather into an uneven list")
     require_same_bits(reduced, own * trial.size, "reduce_scatter of an uneven list")

@@ -1,4 +1,4 @@
-"""What a check gets: its rank's world, a way to make meshes, and a tally."""
+"""`Trial`, which gives a check its world, its meshes and its tally; and the checks' assertions."""
 
 import ctypes
 import math
@@ -41,15 +41,16 @@ class Trial:
     def device(self) -> torch.device:
         return self.world.device
 
-    def holds(self, dtype: torch.dtype) -> bool:
+    def supports_dtype(self, dtype: torch.dtype) -> bool:
         dtypes = meshcore.get_backend(self.backend).dtypes
         return dtypes is None or dtype in dtypes
 
     def declares(self, capability: str) -> bool:
-        """For those of a `NativeBackend`. meshcore sees to a transport's."""
+        """Whether a `NativeBackend` has the capability. meshcore provides it for transports."""
         backend = meshcore.get_backend(self.backend)
         declared = not isinstance(backend, meshcore.NativeBackend) or getattr(backend, capability)
-        self.tally["unsupported"] += not declared
+        if not declared:
+            self.tally["unsupported"] += 1
         return bool(declared)
 
     def values(self, *values: float) -> Tensor:
@@ -60,11 +61,11 @@ class Trial:
 
     def await_signals(self, *names: str, seconds: float = math.inf) -> bool:
         deadline = time.monotonic() + seconds
-        while not (found := all((self.folder / name).exists() for name in names)):
+        while not all((self.folder / name).exists() for name in names):
             if time.monotonic() > deadline:
-                break
+                return False
             time.sleep(0.01)
-        return found
+        return True
 
     def mesh(self, grid: Any = None, names: Any = None, **options: Any) -> meshcore.DeviceMesh:
         """A mesh on the backend under test, by default over all ranks in order."""
@@ -76,9 +77,9 @@ class Trial:
         )
 
 
-def require(holds: object, complaint: str) -> None:
-    if not holds:
-        raise BrokenContractError(complaint)
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise BrokenContractError(message)
 
 
 def raw_bytes(t: Tensor) -> Tensor:

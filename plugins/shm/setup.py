@@ -1,4 +1,4 @@
-"""Builds the C extension. Where that fails the plugin still installs, and says what it lacks."""
+"""Builds the C extension. If that fails, the plugin still installs and reports what is missing."""
 
 import sys
 from glob import glob

@@ -1,4 +1,4 @@
-"""These run apart, since the test device becomes the accelerator of any process that loads it."""
+"""These run separately, since the test device becomes the accelerator of a process using it."""
 
 import os
 import sys
@@ -12,11 +12,13 @@ PLUGINS = "[meshcore.plugins]\nacmeccl = acme_streams\nacmec10d = acme_c10d\n"
 
 # The two plugins are found by entry point, as if they were installed.
 _site = tempfile.TemporaryDirectory()
-(_info := Path(_site.name, "acme-1.dist-info")).mkdir()
+_info = Path(_site.name, "acme-1.dist-info")
+_info.mkdir()
 (_info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
 (_info / "entry_points.txt").write_text(PLUGINS)
 _folders = ("tests/support/acme", "examples/stream_backend", "examples/socket_backend")
-sys.path += (_paths := [_site.name, *(str(ROOT / folder) for folder in _folders)])
+_paths = [_site.name, *(str(ROOT / folder) for folder in _folders)]
+sys.path += _paths
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_paths, os.getenv("PYTHONPATH")]))
 
 

@@ -1,4 +1,4 @@
-"""The tests of `make test-gpu`, on the test device: by the stream route, and by c10d's."""
+"""The tests of `make test-gpu`, on the test device: as a stream transport and as a c10d backend."""
 
 import torch_acme
 from acme_c10d import C10dOptions
@@ -10,8 +10,8 @@ from support.accelerator_suite import (
     Kit,
     Shrinking,
     Splitting,
-    Watched,
 )
+from support.watched_suite import Watched
 
 
 class OnAcme:
@@ -45,13 +45,19 @@ class TestC10dGroups(OnAcme, Groups, Splitting):
         super().test_speed_beside_torch(sizes=[2], rounds=1)
 
 
-class TestFaults(OnAcme, Faults, Watched):
+class TestFaults(OnAcme, Faults):
     pass
 
 
-class TestC10dFaults(OnAcme, Faults):
-    """The watchdog needs torch's flight recorder, which this backend does not write to."""
+class TestWatched(OnAcme, Watched):
+    pass
 
+
+class TestC10dWatched(OnAcme, Watched):
+    backend = "acmec10d"
+
+
+class TestC10dFaults(OnAcme, Faults):
     backend = "acmec10d"
 
 
@@ -61,7 +67,3 @@ class TestShrinking(OnAcme, Shrinking):
 
 class TestC10dShrinking(OnAcme, Shrinking):
     backend = "acmec10d"
-
-    def test_shrink_in_the_ddp_example(self):
-        """This backend does not notice a dead peer, so the survivors wait out the timeout."""
-        super().test_shrink_in_the_ddp_example(timeout=8)

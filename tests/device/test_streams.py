@@ -1,4 +1,4 @@
-"""What is particular to streams: their order, their tensors' lives, and their failures."""
+"""Behaviour that is specific to streams: ordering, the lifetime of tensors, and failures."""
 
 import ctypes
 import os
@@ -62,18 +62,20 @@ def test_the_example_is_short():
 @on_ranks(2)
 def test_the_tutorial_picks_the_backend(rank):
     tutorial = (ROOT / "docs" / "writing-a-backend.md").read_text()
-    exec(re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)[-1], names := {})
+    last_example, names = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)[-1], {}
+    exec(last_example, names)
     comm = names["mesh"].comm("tp")
     assert (comm.backend, comm.timeout.seconds) == ("acmeccl", 60)
 
 
 @on_ranks(3)
-def test_options_reach_the_transport_and_what_it_denies_is_derived(rank):
-    acme_streams.AcmeTransport.all_reduce = lambda *_: pytest.fail("it was denied")
+def test_options_reach_the_transport_and_unsupported_operations_are_derived(rank):
+    acme_streams.AcmeTransport.all_reduce = lambda *_: pytest.fail("supports() returned False")
     options = acme_streams.AcmeOptions(reduces=False)
     comm = init_device_mesh("auto", (-1,), backend=options).comm()
     for count in (3, 100_000):
-        comm.all_reduce(t := late(rank, count))
+        t = late(rank, count)
+        comm.all_reduce(t)
         assert set(t.tolist()) == {3}
 
 
@@ -83,10 +85,12 @@ def test_tensors_live_until_the_device_is_done_and_no_longer(rank):
     comm, on_cpu = mesh.comm(), mesh.get_cpu_group()
     if rank:
         on_cpu.barrier().wait()
-        comm.recv(t := ones(1000), 0)
+        t = ones(1000)
+        comm.recv(t, 0)
         assert set(t.tolist()) == {5}
     else:
-        comm.send(t := ones(1000) * 5, 1, async_op=True)
+        t = ones(1000) * 5
+        comm.send(t, 1, async_op=True)
         memory = StorageWeakRef(t.untyped_storage())
         del t
         torch.zeros(1000, device="acme")  # It would reuse the memory.
@@ -105,7 +109,7 @@ def test_a_staged_tensor_outlives_a_wait_on_another_stream(route):
             torch_acme.sleep(0.3)
             work.wait()
         del work
-        time.sleep(0.1)
+        time.sleep(0.1)  # The collective finishes meanwhile, and the side stream is still busy.
         _ = [torch.full((64,), -1.0, device="acme") for _ in range(4)]
         side.synchronize()
         return m.cpu().unique(dim=0).tolist()
@@ -132,16 +136,19 @@ def test_calls_on_different_streams_stay_in_order_and_each_stream_may_wait(rank)
 
 
 class ByAddress(SocketTransport):
+    operations_by_address = frozenset({"broadcast"})
+
     def broadcast(self, t, src, timeout):
         raise NotImplementedError
 
     def by_address(self, operation, dtype, op):
         def broadcast(address, src, nbytes, timeout):
             memory = (ctypes.c_char * nbytes).from_address(address)
-            for link in self.outgoing.values() if src not in self.outgoing else ():
-                link.sendall(memory)
             if src in self.incoming:
                 self.incoming[src].recv_into(memory)
+            else:
+                for link in self.outgoing.values():
+                    link.sendall(memory)
 
         return broadcast if operation == "broadcast" else None
 
@@ -157,32 +164,41 @@ def test_a_blocking_transport_waits_for_queued_kernels_on_every_path(rank):
     register(OnDevice())
     comm = init_device_mesh("acme", (2,)).comm()
     assert comm.backend == "sockets"
-    comm.broadcast(t := late(5 + rank), 1)
+    t = late(5 + rank)
+    comm.broadcast(t, 1)
     assert t.tolist() == [6] * 4
     for count, async_op in ((4, False), (4, True), (100_000, False)):
-        work = comm.all_reduce(t := late(3, count), async_op=async_op)
-        assert (work and work.wait(), set(t.tolist())) == (None, {6})
+        t = late(3, count)
+        work = comm.all_reduce(t, async_op=async_op)
+        if async_op:
+            work.wait()
+        assert set(t.tolist()) == {6}
     parts = [ones(4), ones(4)]
     dist.all_gather(parts, late(rank + 2), async_op=True).get_future().wait()
     assert [part[0].item() for part in parts] == [2, 3]
 
 
 @both_routes
-def test_a_call_that_never_ends_is_aborted_and_no_group_goes_on_with_its_values(route):
+def test_a_stuck_call_is_aborted_and_fails_all_groups_on_the_device(route, tmp_path):
+    failed = tmp_path / "failed"
+
     def main(rank):
         mesh = init_device_mesh("acme", (2, 1), backend=route)
         mesh.set_timeout(2)
         if rank == 0:
-            mesh.comm(0).all_reduce(t := ones())
+            t = ones()
+            mesh.comm(0).all_reduce(t)
             began = time.monotonic()
             t.item()
             assert time.monotonic() - began > 1.5
             with pytest.raises(CommTimeoutError, match=r"all_reduce on .* after 2 s") as raised:
                 mesh.comm(1).all_reduce(t)
             assert raised.value.ranks == (1,)
+            failed.touch()
         else:
-            time.sleep(4)
-        init_device_mesh("acme", (2,), backend=route).comm().all_reduce(t := ones())
+            eventually(failed.exists)
+        t = ones()
+        init_device_mesh("acme", (2,), backend=route).comm().all_reduce(t)
         return t.item()
 
     found = outcomes(2, main)
@@ -190,25 +206,29 @@ def test_a_call_that_never_ends_is_aborted_and_no_group_goes_on_with_its_values(
     assert re.search(r"rank 1 .* has not made the call.*were aborted", found[0].log, re.DOTALL)
 
 
-def test_a_call_that_is_queued_behind_a_stuck_one_leads_to_the_same_rank():
+def test_a_call_that_is_queued_behind_a_stuck_one_blames_the_same_rank(tmp_path):
+    failed = tmp_path / "failed"
+
     def main(rank):
         mesh = init_device_mesh("acme", (2, 2), mesh_dim_names=("dp", "tp"))
         if rank == 3:
-            time.sleep(5)
-            return None
+            eventually(failed.exists)
+            return
         if rank == 0:  # Its partner in dp is rank 2, whose device waits for rank 3 in tp.
             mesh.set_timeout(2)
-        for dim in ("tp", "dp"):
-            mesh.comm(dim).all_reduce(ones())
-        time.sleep(4)
-        try:
-            mesh.comm("dp").all_reduce(ones())
-        except CommTimeoutError as error:
-            return error.ranks
-        finally:
-            mesh.world.close(abort=True)
+        tp, dp = mesh.comm("tp"), mesh.comm("dp")
+        tp.all_reduce(ones())
+        dp.all_reduce(ones())
+        if rank == 0:
+            eventually(lambda: group_of(dp).failed)
+            with pytest.raises(CommTimeoutError) as raised:
+                dp.all_reduce(ones())
+            assert raised.value.ranks == (3,)
+            failed.touch()
+        eventually(failed.exists)
+        mesh.world.close(abort=True)
 
-    assert run(4, main)[0] == (3,)
+    run(4, main)
 
 
 def test_a_device_that_hangs_in_a_kernel_is_at_fault():
@@ -247,8 +267,10 @@ def test_a_backend_that_cannot_abort_has_its_process_ended():
         register(LikeXccl())
         mesh = init_device_mesh("acme", (2,), backend="likexccl")
         mesh.set_timeout(3)
-        time.sleep(60 * rank)
-        mesh.comm().all_reduce(t := ones())
+        if rank == 1:
+            time.sleep(60)  # The stall that rank 0 cannot abort.
+        t = ones()
+        mesh.comm().all_reduce(t)
         t.item()
 
     stuck = outcomes(2, main, unawaited=[1], any_code=True)[0]
@@ -256,7 +278,9 @@ def test_a_backend_that_cannot_abort_has_its_process_ended():
     assert re.search(r"The job will be ended .*\n  rank 1 ", stuck.log)
 
 
-def test_without_a_mesh_a_call_is_aborted_at_torchs_timeout():
+def test_without_a_mesh_a_call_is_aborted_at_torchs_timeout(tmp_path):
+    failed = tmp_path / "failed"
+
     def main(rank):
         meshcore.register_with_torch()
         torch_acme.set_device(rank)
@@ -265,23 +289,24 @@ def test_without_a_mesh_a_call_is_aborted_at_torchs_timeout():
         if rank == 0:
             with pytest.raises(CommTimeoutError):
                 dist.barrier(brief)
-            with pytest.raises(CommTimeoutError):  # No group may pass on what the abort left.
+            with pytest.raises(CommTimeoutError):  # The abort has failed the other groups too.
                 dist.all_reduce(ones())
+            failed.touch()
         else:
-            time.sleep(4)
+            eventually(failed.exists)
 
     run(2, main)
 
 
 @on_ranks(2)
-def test_a_call_that_fails_and_ends_is_reported(rank):
+def test_a_call_that_fails_and_finishes_between_polls_is_reported(rank):
     def fail(transport):
         raise OSError("a link is down")
 
     comm = init_device_mesh("acme", (2,)).comm()
     comm.all_reduce(ones())
     torch_acme.synchronize()
-    eventually(lambda: group_of(comm).connection._sound, 10)
+    eventually(lambda: group_of(comm).connection._succeeded, 10)
     acme_streams.AcmeTransport.poll = fail
     comm.all_reduce(ones())
     eventually(lambda: group_of(comm).failed, 10)
@@ -290,11 +315,12 @@ def test_a_call_that_fails_and_ends_is_reported(rank):
 
 
 @both_routes
-def test_a_call_may_be_awaited_after_its_timeout_and_again_after_the_end(route):
+def test_a_call_may_be_awaited_after_its_timeout_and_again_after_shutdown(route):
     def main(rank):
         mesh = init_device_mesh("acme", (2,), backend=route)
         mesh.set_timeout(2)
-        work = mesh.comm().all_reduce(t := ones(), async_op=True)
+        t = ones()
+        work = mesh.comm().all_reduce(t, async_op=True)
         time.sleep(2.2)
         torch_acme.sleep(0.6)
         work.wait()
@@ -318,7 +344,8 @@ def test_ddp_with_buckets_and_unused_parameters_and_a_batch_beside_gloo(route):
         del model[0].unused
         require_trained_alike(model, "DDP")
         with torch.inference_mode():
-            moves = (dist.isend, ones() * rank), (dist.irecv, out := ones())
+            out = ones()
+            moves = (dist.isend, ones() * rank), (dist.irecv, out)
             for work in dist.batch_isend_irecv([dist.P2POp(*move, 1 - rank) for move in moves]):
                 work.wait()
         return out.item()
@@ -327,7 +354,7 @@ def test_ddp_with_buckets_and_unused_parameters_and_a_batch_beside_gloo(route):
 
 
 @on_ranks(2)
-def test_what_a_stream_cannot_serve_is_refused_and_the_group_goes_on(rank):
+def test_calls_that_a_stream_cannot_serve_raise_and_leave_the_group_usable(rank):
     group = init_device_mesh("acme", (2,), backend="acmeccl").get_group()
     for call, message in (
         (lambda: dist.send(ones(), 1 - rank, group, tag=1), "tag=1. Leave the tag out"),
@@ -338,14 +365,16 @@ def test_what_a_stream_cannot_serve_is_refused_and_the_group_goes_on(rank):
         with pytest.raises(meshcore.UnsupportedError, match=message):
             call()
     with dist._coalescing_manager(group, torch.device("acme"), async_ops=True) as calls:
-        dist.all_reduce(t := late(3), group=group)
-        dist.all_reduce(other := late(4), group=group)
+        t = late(3)
+        dist.all_reduce(t, group=group)
+        other = late(4)
+        dist.all_reduce(other, group=group)
     calls.wait()
     assert (t[0].item(), other[0].item()) == (6, 8)
 
 
 @pytest.mark.parametrize("accelerator_known", [True, False])
-def test_a_host_with_the_plugin_and_none_of_its_devices_takes_the_cpu(accelerator_known):
+def test_a_host_with_the_plugin_and_none_of_its_devices_uses_the_cpu(accelerator_known):
     def main(rank):
         if not accelerator_known:
             torch.accelerator.current_accelerator = lambda **_: None

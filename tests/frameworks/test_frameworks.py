@@ -1,4 +1,4 @@
-"""The manual's recipes, in the real frameworks, each against the same job without meshcore."""
+"""The manual's recipes in the real frameworks, compared with the same jobs without meshcore."""
 
 import re
 from functools import partial
@@ -15,6 +15,8 @@ pytestmark = pytest.mark.shm
 
 PAGE = (ROOT / "docs" / "frameworks.md").read_text()
 TORCHTITAN, MESH, NATIVE_DEFAULT, SHM_DEFAULT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+NATIVE = "gloo" if jobs.ON_CPU else "nccl"
+BACKENDS = ["gloo", "shm"] if jobs.ON_CPU else ["nccl"]
 TITAN_TP = "--parallelism.tensor_parallel_degree 2"
 TITAN_HSDP = "--parallelism.data_parallel_replicate_degree 2"
 
@@ -29,8 +31,11 @@ WITH_A_MESH = {
 }
 
 
-def compared(size, job, recipe, evidence):
-    """Run `job` with no recipe and then with each backend's, and return rank 0's evidence."""
+def compare_losses(size, job, recipe, evidence):
+    """Run `job` without the recipe, and with it on each backend, and compare the losses.
+
+    Return the result of `evidence()` on rank 0, for each backend.
+    """
 
     def as_under_torchrun(rank):
         return {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0, "HF_HUB_OFFLINE": 1}
@@ -42,10 +47,10 @@ def compared(size, job, recipe, evidence):
     how, shown = {"env": as_under_torchrun, "deadline": 200}, {}
     expected = run(size, lambda rank: job(), **how)
     assert len(set(expected[0])) == jobs.STEPS
-    for backend in ("gloo", "shm"):
+    for backend in BACKENDS:
         found = run(size, partial(with_meshcore, backend), **how)
         for (losses, _), plain in zip(found, expected, strict=True):
-            assert losses == (plain if backend == "gloo" else pytest.approx(plain, rel=1e-5))
+            assert losses == (plain if backend == NATIVE else pytest.approx(plain, rel=1e-5))
         shown[backend] = found[0][1]
     return shown
 
@@ -74,9 +79,8 @@ def test_a_framework_that_makes_a_mesh(case, tmp_path):
         exec(source, {})
 
     members = {(0, 1)} if size == 2 else {(0, 1), (0, 2)}
-    for backend, used in compared(
-        size, partial(job, tmp_path, argument), recipe, busy_groups
-    ).items():
+    used_by_backend = compare_losses(size, partial(job, tmp_path, argument), recipe, busy_groups)
+    for backend, used in used_by_backend.items():
         assert {name for name, _ in used} == {backend}
         assert {ranks for _, ranks in used} >= members
 
@@ -84,11 +88,12 @@ def test_a_framework_that_makes_a_mesh(case, tmp_path):
 @pytest.mark.parametrize("job", [jobs.hugging_face_trainer, jobs.lightning_fabric])
 def test_ddp_on_the_default_group(job, tmp_path):
     def recipe(backend):
-        exec(SHM_DEFAULT if backend == "shm" else NATIVE_DEFAULT, {})
+        exec(SHM_DEFAULT if backend == "shm" else NATIVE_DEFAULT.replace("gloo", NATIVE), {})
 
     def evidence():
         assert len(torchs_groups()) == 1
-        return busy_groups() if dist.get_backend() == "gloo" else dist.get_backend()
+        return busy_groups() if dist.get_backend() == NATIVE else dist.get_backend()
 
-    shown = compared(2, partial(job, tmp_path, False), recipe, evidence)
-    assert shown == {"gloo": {("gloo", (0, 1))}, "shm": "shm"}
+    shown = compare_losses(2, partial(job, tmp_path, False), recipe, evidence)
+    assert shown.pop(NATIVE) == {(NATIVE, (0, 1))}
+    assert shown == ({"shm": "shm"} if jobs.ON_CPU else {})

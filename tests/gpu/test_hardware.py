@@ -1,4 +1,4 @@
-"""On real accelerators. `make test-gpu` runs these. Ranks share a GPU if there are too few."""
+"""The accelerator suite on NCCL and XCCL. Ranks share a GPU if there are too few."""
 
 import pytest
 import torch
@@ -14,15 +14,14 @@ from support.accelerator_suite import (
     Kit,
     Shrinking,
     Splitting,
-    Watched,
 )
+from support.on_nccl import NEW_ENGINE, OnNccl
 from support.ranks import run
 
 
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a cuda device")
-class TestNccl(Kit, Groups, Splitting, Faults, Watched, Shrinking):
-    backend, device_type = "nccl", "cuda"
+class TestNccl(OnNccl, Kit, Groups, Splitting, Faults, Shrinking):
     split = NcclOptions(high_priority_stream=True, max_ctas=4, split=True)
+    keeps_to_its_device = not NEW_ENGINE
 
     def devices_with_context(self):
         return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
@@ -38,9 +37,13 @@ class TestNccl(Kit, Groups, Splitting, Faults, Watched, Shrinking):
             mesh = self.mesh(3, backend=NcclOptions(lazy=True, high_priority_stream=True))
             assert mesh.get_group()._get_backend(mesh.device).options.is_high_priority_stream
             comm, t = mesh.comm(), torch.full((2**22,), float(rank), device=mesh.device)
-            for sender, receiver in ((0, 1), (1, 2), (2, 0)):  # A pair connects as it first meets.
+            # A pair connects at its first message.
+            for sender, receiver in ((0, 1), (1, 2), (2, 0)):
                 if rank in (sender, receiver):
-                    comm.send(t, receiver) if rank == sender else comm.recv(t.clone(), sender)
+                    if rank == sender:
+                        comm.send(t, receiver)
+                    else:
+                        comm.recv(t.clone(), sender)
             # On one stream, each receive would wait for a send that is queued behind another.
             out = torch.empty_like(t)
             for work in dist.irecv(out, (rank - 1) % 3), dist.isend(t, (rank + 1) % 3):
@@ -48,6 +51,11 @@ class TestNccl(Kit, Groups, Splitting, Faults, Watched, Shrinking):
             return out[-1].item()
 
         assert run(3, main, env=self.env(3)) == [2, 0, 1]
+
+    def test_tools_with_the_settings_of_survive(self, monkeypatch):
+        monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        checks = ["DDP", "FSDP2 with TP", "barrier", "timeouts", "dead peer"]
+        assert not self.assert_conforms(2, checks)
 
     def test_groups_of_gloo_with_cuda_tensors(self):
         checks = [*OPERATIONS, "barrier", "DDP"]

@@ -3,6 +3,8 @@
 A name holds the part of `make test-gpu` that its test belongs to.
 """
 
+import contextlib
+import os
 import re
 import sys
 import time
@@ -22,8 +24,9 @@ from support.expect import assert_all_raise
 from support.programs import ROOT, execute
 from support.ranks import outcomes, run
 from support.shrinking import BROKEN, freeze, kill, load_example, strike
-from support.watched import KINDS, plain_job
 
+#: Times on a stand-in mean nothing, so `make test-nccl` asks for one round.
+SPEED_ROUNDS = int(os.environ.get("SPEED_ROUNDS", 41))
 #: The kit's checks that leave a native backend out.
 FOR_TRANSPORTS = frozenset(
     ("tags", "receives from any rank", "uneven lists", "coalesced calls", "sparse tensors")
@@ -38,6 +41,8 @@ def stall():
 class Target:
     backend: str
     device_type: str
+    #: False if the backend's own threads make a context on device 0, in plain torch too.
+    keeps_to_its_device = True
 
     def devices_with_context(self):
         raise NotImplementedError
@@ -50,9 +55,7 @@ class Target:
         """Ranks share a device if there are too few."""
         sharing = meshcore.get_backend(self.backend).device_sharing_variables
         few = size > torch.get_device_module(self.device_type).device_count()
-        # NCCL's watchdog otherwise waits a minute for a dump before it ends the process.
-        quick = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500"}
-        return lambda rank: quick | (sharing(rank) if few else {})
+        return lambda rank: sharing(rank) if few else {}
 
     def mesh(self, *shape, **how):
         how.setdefault("backend", self.backend)
@@ -87,6 +90,9 @@ class Groups(Target):
         assert_all_raise(found, meshcore.DeviceError, "device for each rank", (0, 1))
 
     def test_groups_leave_no_context_on_another_device(self):
+        if not self.keeps_to_its_device:
+            pytest.skip("the backend itself makes one")
+
         def main(rank):
             mesh = self.mesh(-1, timeout=30)
             t = torch.ones(1, device=self.device_type)
@@ -153,7 +159,7 @@ class Groups(Target):
         run(4, main, env=self.env(4))
 
     @pytest.mark.timeout(570)
-    def test_speed_beside_torch(self, sizes=(2, 4), rounds=41):
+    def test_speed_beside_torch(self, sizes=(2, 4), rounds=SPEED_ROUNDS):
         """The ratios are for a person to read: a busy machine must not fail a test."""
         for size in sizes:
             flags = f"--backend={self.backend}", f"--ranks={size}", f"--rounds={rounds}"
@@ -202,14 +208,16 @@ class Faults(Target):
             t = torch.ones(1, device=mesh.device)
             mesh.comm().all_reduce(t)
             t.item()
-            mesh.set_timeout(6)
+            mesh.set_timeout(12)  # The diagnosis starts halfway, and waits for answers.
             if rank == size - 1:
                 fault()
             mesh.comm().all_reduce(t)
             t.item()
             mesh.comm().all_reduce(t)
 
-        found = outcomes(size, main, env=self.env(size), unawaited=[size - 1], any_code=True)
+        # NCCL's old engine ends the process over a minute after the timeout.
+        how = {"unawaited": [size - 1], "any_code": True, "deadline": 150}
+        found = outcomes(size, main, env=self.env(size), **how)
         for outcome in found[:-1]:
             assert outcome.code != 0
             assert re.search(rf"rank {size - 1} \(.*\) {message}", outcome.log)
@@ -236,15 +244,10 @@ class Faults(Target):
 
 
 class Shrinking(Target):
-    def surviving(self, size):
-        """NCCL's watchdog would otherwise end the survivors."""
-        usual = self.env(size)
-        return lambda rank: usual(rank) | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
-
     @pytest.mark.parametrize(("fault", "culprit"), [(kill, 0), (freeze, 1)])
     def test_shrink_frees_the_device_and_keeps_it(self, fault, culprit):
         def main(rank):
-            old = meshcore.init(device=self.device_type, backend=self.backend)
+            old = meshcore.init(device=self.device_type, backend=self.backend, survive=True)
             mesh, t = self.mesh(4), torch.ones(1, device=old.device)
             strike(old, fault, culprit)
             if rank != 3:  # Rank 3 comes from between calls, and wakes the rest.
@@ -254,38 +257,27 @@ class Shrinking(Target):
             assert (world.device, dist.get_backend()) == (old.device, self.backend)
             self.mesh(3).comm().all_reduce(t := torch.full((1,), float(rank), device=old.device))
             dist.all_reduce(t)
-            assert self.devices_with_context() == [old.device.index]
+            if self.keeps_to_its_device:
+                assert self.devices_with_context() == [old.device.index]
             return t.item()
 
-        found = outcomes(4, main, env=self.surviving(4), unawaited=[culprit])
+        found = outcomes(4, main, env=self.env(4), unawaited=[culprit])
         del found[culprit]
         assert [outcome.value for outcome in found] == [3 * (6 - culprit)] * 3
 
-    def test_shrink_in_the_ddp_example(self, timeout=20):
+    @pytest.mark.parametrize(("name", "survivors"), [("shrink_ddp", 3), ("shrink_hsdp", 2)])
+    def test_shrink_in_the_examples(self, name, survivors):
         def main(rank, device, backend):
-            example = load_example("shrink_ddp")
-            trainer = example.Trainer(
-                meshcore.init(device=device, backend=backend, timeout=timeout)
-            )
+            example = load_example(name if backend else "shrink_ddp")
+            world = meshcore.init(device=device, backend=backend, timeout=10, survive=True)
+            trainer = example.Trainer(world)
             if backend:
                 example.plan_a_death(trainer, steps=6, seed=1)
-            trainer.train(6)
-            return trainer.losses
+            with contextlib.suppress(meshcore.LeftOutError):
+                trainer.train(6)
+                return trainer.losses
 
         (expected,) = run(1, lambda rank: main(rank, "cpu", None))
         on_device = partial(main, device=self.device_type, backend=self.backend)
-        found = outcomes(4, on_device, env=self.surviving(4), unawaited=[1], deadline=200)
-        del found[1]
-        assert [outcome.value for outcome in found] == [pytest.approx(expected, rel=1e-3)] * 3
-
-
-class Watched(Target):
-    @pytest.mark.parametrize(
-        ("job", "fault", "size"),
-        [("ddp", "stall", 2), ("hsdp", "stall", 4), ("ddp", "kill", 2), ("hsdp", "kill", 4)],
-    )
-    def test_faults_of_a_plain_job_under_the_watchdog(self, job, fault, size):
-        how = {"backend": self.backend, "device": self.device_type, "culprit": size - 1}
-        with plain_job(job, fault, size, self.env(size), {"warn_after": 10}, **how) as running:
-            print(running.verdict()["message"])
-            assert running.faults() == [(KINDS[fault], [size - 1])]
+        losses = filter(None, run(4, on_device, env=self.env(4), unawaited=[1]))
+        assert list(losses) == [pytest.approx(expected, rel=1e-3)] * survivors

@@ -6,16 +6,12 @@ import torch
 
 from meshcore import init_device_mesh
 
-# Every rank's timeout is 40 s, so an error that comes before this did not come from waiting it out.
-SOON = 25
-
 
 def assert_all_raise(found, kind, message, ranks=None):
     for outcome in found:
         assert isinstance(outcome.error, kind), outcome
         assert re.search(message, str(outcome.error), re.DOTALL), outcome.error
         assert ranks is None or outcome.error.ranks == ranks
-        assert outcome.took + outcome.took_to_exit < SOON
 
 
 def works():

@@ -19,7 +19,7 @@ class Faulty(SocketTransport):
         super().__init__(spec)
         self.rank, self.size, self.held = spec.rank, spec.size, None
 
-    def everyones(self, t, timeout):
+    def gather_all(self, t, timeout):
         """Every member's tensor, in rank order."""
         parts = [t.clone() if m == self.rank else torch.empty_like(t) for m in range(self.size)]
         for src, dst in itertools.permutations(range(self.size), 2):
@@ -31,7 +31,7 @@ class Faulty(SocketTransport):
 
 class WrongOrder(Faulty):
     def all_gather(self, out, t, timeout):
-        out.copy_(torch.cat(self.everyones(t, timeout)[::-1]))
+        out.copy_(torch.cat(self.gather_all(t, timeout)[::-1]))
 
 
 class DroppedTail(Faulty):
@@ -83,7 +83,7 @@ class OnlySums(Faulty):
 
     def all_reduce(self, t, op, timeout):
         if self.size > 1:
-            t.copy_(sum(self.everyones(t, timeout)))
+            t.copy_(sum(self.gather_all(t, timeout)))
 
 
 class DifferentBits(OnlySums):
@@ -121,7 +121,7 @@ class IgnoredSendTimeout(Faulty):
 
 class IgnoredGatherTimeout(Faulty):
     def all_gather(self, out, t, timeout):
-        out.copy_(torch.cat(self.everyones(t, None)))
+        out.copy_(torch.cat(self.gather_all(t, None)))
 
 
 class CloseDoesNotWake(Faulty):
@@ -132,12 +132,12 @@ class CloseDoesNotWake(Faulty):
 class IgnoresDeath(Faulty):
     def all_reduce(self, t, op, timeout):
         with contextlib.suppress(ConnectionError):
-            self.everyones(t, timeout)
+            self.gather_all(t, timeout)
 
 
 class RootIsAlwaysFirst(Faulty):
     def broadcast(self, t, src, timeout):
-        t.copy_(self.everyones(t, timeout)[0])
+        t.copy_(self.gather_all(t, timeout)[0])
 
 
 class WrongWhenVeryLarge(Faulty):
@@ -148,20 +148,20 @@ class WrongWhenVeryLarge(Faulty):
 
 class MovesLargeHalvesBadly(Faulty):
     def all_gather(self, out, t, timeout):
-        out.copy_(torch.cat(self.everyones(t, timeout)))
+        out.copy_(torch.cat(self.gather_all(t, timeout)))
         if t.dtype is torch.bfloat16 and t.nbytes >= 2**21:
             out[-1] = 0
 
 
-class RefusesWhatItClaims(Faulty):
+class RejectsWhatItDeclares(Faulty):
     def all_gather(self, out, t, timeout):
         if t.dtype is torch.int16:
             raise meshcore.UnsupportedError("no int16")
-        out.copy_(torch.cat(self.everyones(t, timeout)))
+        out.copy_(torch.cat(self.gather_all(t, timeout)))
 
 
-class Sound(Faulty):
-    """Right as it stands. Each subclass changes one step of its reductions."""
+class Correct(Faulty):
+    """A correct transport. Each subclass breaks one step of its reductions."""
 
     COMBINE = {  # noqa: RUF012
         "sum": torch.add,
@@ -180,76 +180,76 @@ class Sound(Faulty):
         return functools.reduce(self.COMBINE[op], parts)
 
     def all_reduce(self, t, op, timeout):
-        t.copy_(self.combine(self.everyones(t, timeout), op))
+        t.copy_(self.combine(self.gather_all(t, timeout), op))
 
     def reduce_scatter(self, out, t, op, timeout):
-        out.copy_(self.combine(self.everyones(t, timeout), op).chunk(self.size)[self.own_part()])
+        out.copy_(self.combine(self.gather_all(t, timeout), op).chunk(self.size)[self.own_part()])
 
     def own_part(self):
         return self.rank
 
 
-class WrongPart(Sound):
+class WrongPart(Correct):
     def own_part(self):
         return 0
 
 
-class LargeIntegersLoseARank(Sound):
+class LargeIntegersLoseARank(Correct):
     def combine(self, parts, op):
         large = parts[0].dtype is torch.int64 and parts[0].nbytes >= 2**21
         return super().combine(parts[:1] if large else parts, op)
 
 
-class MediumHalvesLoseTheirMinimum(Sound):
+class MediumHalvesLoseTheirMinimum(Correct):
     def combine(self, parts, op):
         hit = (parts[0].dtype, op) == (torch.float16, "min") and 2**12 < parts[0].nbytes < 2**17
         return super().combine(parts, "max" if hit else op)
 
 
-class OddRanksLoseAFactor(Sound):
+class OddRanksLoseAFactor(Correct):
     def combine(self, parts, op):
         return super().combine(parts[:2] if op == "prod" and self.size == 3 else parts, op)
 
 
-class SumsDoublesAsFloats(Sound):
+class SumsDoublesAsFloats(Correct):
     def combine(self, parts, op):
         doubles = parts[0].dtype is torch.float64 and len(parts) > 1
         return super().combine([part.float() for part in parts] if doubles else parts, op)
 
 
-class LosesTheLastBit(Sound):
+class LosesTheLastBit(Correct):
     def combine(self, parts, op):
         total = super().combine(parts, op)
         hit = total.dtype is torch.float64 and op == "sum" and len(parts) > 1
         return (total.view(torch.int64) & -2).view(total.dtype) if hit else total
 
 
-class NumbersBeatNan(Sound):
-    COMBINE = Sound.COMBINE | {"max": torch.fmax}
+class NumbersBeatNan(Correct):
+    COMBINE = Correct.COMBINE | {"max": torch.fmax}
 
 
-class NanWinsOnlyFromTheFirst(Sound):
-    COMBINE = Sound.COMBINE | {"min": lambda a, b: torch.where(b < a, b, a)}
+class NanWinsOnlyFromTheFirst(Correct):
+    COMBINE = Correct.COMBINE | {"min": lambda a, b: torch.where(b < a, b, a)}
 
 
-class ClampsInfinity(Sound):
+class ClampsInfinity(Correct):
     def combine(self, parts, op):
         return super().combine(parts, op).nan_to_num(torch.nan)
 
 
-class ComparesBytesUnsigned(Sound):
+class ComparesBytesUnsigned(Correct):
     def combine(self, parts, op):
         if parts[0].dtype is not torch.int8:
             return super().combine(parts, op)
         return super().combine([part.view(torch.uint8) for part in parts], op).view(torch.int8)
 
 
-class XorIsOr(Sound):
-    COMBINE = Sound.COMBINE | {"bxor": torch.bitwise_or}
+class XorIsOr(Correct):
+    COMBINE = Correct.COMBINE | {"bxor": torch.bitwise_or}
 
 
 class BreaksPremulSum(GlooBackend):
-    """A `RuntimeError` is no declaration: Gloo has no PREMUL_SUM."""
+    """Declares PREMUL_SUM, which Gloo does not have."""
 
     name, priority, takes_premul_sum = "breakspremulsum", -1, True
 
@@ -261,5 +261,5 @@ def _backend(transport):
 
 @meshcore.hookimpl
 def meshcore_backends():
-    transports = *Faulty.__subclasses__(), *Sound.__subclasses__(), DifferentBits
+    transports = *Faulty.__subclasses__(), *Correct.__subclasses__(), DifferentBits
     return [*map(_backend, transports), BreaksPremulSum()]

@@ -23,6 +23,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 from meshcore.testing._tools import batch, small_model, split_across
 
 STEPS = 3
+#: With CUDA devices, the jobs need none of the changes that let them run on CPUs.
+ON_CPU = not torch.cuda.device_count()
 
 
 def tell_torchtitan_of_the_cpu():
@@ -52,7 +54,8 @@ def torchtitan_llama(folder, parallelism):
             text = tokens(100 * step + dp_rank, 2)
             yield {"input": text[:, :-1]}, text[:, 1:]
 
-    tell_torchtitan_of_the_cpu()
+    if ON_CPU:
+        tell_torchtitan_of_the_cpu()
     spec = dataclasses.replace(
         llama3.get_train_spec(), build_tokenizer_fn=None, build_dataloader_fn=random_text
     )
@@ -66,7 +69,9 @@ def torchtitan_llama(folder, parallelism):
     """
     trainer, losses = TitanTrainer(ConfigManager().parse_args(flags.split())), []
     for module in trainer.model_parts[0].modules():
-        if isinstance(module, FSDPModule):  # Gloo lacks the PREMUL_SUM that it would use.
+        if ON_CPU and isinstance(
+            module, FSDPModule
+        ):  # Gloo lacks the PREMUL_SUM that it would use.
             module.set_force_sum_reduction_for_comms(True)
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.append(loss)
     trainer.train()
@@ -80,9 +85,9 @@ def take_cpus_for_devices():
 
 
 def three_steps(model, optimizer, backward, share, shares):
-    losses = []
+    losses, device = [], next(model.parameters()).device
     for step in range(STEPS):
-        loss = model(batch(step).chunk(shares)[share]).square().mean()
+        loss = model(batch(step).chunk(shares)[share].to(device)).square().mean()
         backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -95,7 +100,8 @@ def sgd(model):
 
 
 def accelerate_fsdp2(folder, replicas):
-    take_cpus_for_devices()
+    if ON_CPU:
+        take_cpus_for_devices()
     accelerator = Accelerator(
         fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2),
         parallelism_config=ParallelismConfig(dp_replicate_size=replicas, dp_shard_size=2),
@@ -108,13 +114,14 @@ def accelerate_fsdp2(folder, replicas):
 def hugging_face_trainer(folder, fsdp):
     sharding = {}
     if fsdp:
-        take_cpus_for_devices()
         config = ParallelismConfig(dp_shard_size=2)
         sharding = {"fsdp": True, "fsdp_config": {"version": 2}, "parallelism_config": config}
+    if fsdp and ON_CPU:
+        take_cpus_for_devices()
         sharding["accelerator_config"] = {"use_configured_state": True}
     arguments = TrainingArguments(
         str(folder),
-        use_cpu=True,
+        use_cpu=ON_CPU,
         max_steps=STEPS,
         per_device_train_batch_size=2,
         learning_rate=0.01,
@@ -139,7 +146,8 @@ def lightning_fabric(folder, fsdp):
         return fully_shard(split_across(model, mesh["tensor_parallel"]), mesh=mesh["data_parallel"])
 
     strategy = ModelParallelStrategy(parallelize, 2, 2) if fsdp else "ddp"
-    fabric = Fabric(accelerator="cpu", devices=4 if fsdp else 2, strategy=strategy)
+    accelerator = "cpu" if ON_CPU else "cuda"
+    fabric = Fabric(accelerator=accelerator, strategy=strategy, devices=4 if fsdp else 2)
     fabric.launch()
     model = fabric.setup_module(small_model())
     optimizer = fabric.setup_optimizers(sgd(model))

@@ -55,7 +55,7 @@ def two_hosts(folder, *, own_name="127.0.1.1", dns_stalls=False):
     """node-a and node-b. Each maps its own name to `own_name`: "real", an address, or None."""
     need("unshare", "nsenter", "ip", root=True)
     # Nothing answers at this address of the hosts' own network.
-    mute = "nameserver 10.77.0.53\noptions timeout:15 attempts:1\n"
+    mute = "nameserver 10.77.0.53\noptions timeout:7 attempts:1\n"
     (folder / "resolv.conf").write_text(mute * dns_stalls)
 
     def hosts_file(name, number, other):

@@ -25,20 +25,20 @@ parser.add_argument("--device", default="cpu")
 options = parser.parse_args()
 
 
-def strikes(fault, step):
+def is_faulty(fault, step):
     return (options.fault, dist.get_rank(), step) == (fault, options.culprit, options.step)
 
 
 def next_batch(step):
-    if strikes("stall", step):
+    if is_faulty("stall", step):
         time.sleep(options.seconds)
-    if strikes("kill", step):
+    if is_faulty("kill", step):
         os.kill(os.getpid(), signal.SIGKILL)
-    if strikes("freeze", step):
+    if is_faulty("freeze", step):
         os.kill(os.getpid(), signal.SIGSTOP)
-    if strikes("lock", step):
+    if is_faulty("lock", step):
         ctypes.PyDLL(None).sleep(600)
-    if strikes("crash", step):
+    if is_faulty("crash", step):
         raise ValueError("a bad sample")
     if options.fault == "uneven":
         time.sleep(random.Random(dist.get_rank() + 100 * step + options.step).random() ** 4 * 0.6)
@@ -58,7 +58,7 @@ def train(model):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(options.steps):
         loss = model(next_batch(step)).square().mean()
-        if not strikes("skip backward", step):
+        if not is_faulty("skip backward", step):
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()

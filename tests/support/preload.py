@@ -6,7 +6,9 @@ import importlib
 for name in (
     *("torch._dynamo", "pytest", "cloudpickle", "hypothesis", "support.ranks", "meshcore.testing"),
     *("meshcore._mesh.mesh", "meshcore._torch.python.group", "meshcore_shm._transport"),
+    *("meshcore._transports.connect", "meshcore._comm.messages", "meshcore._comm.objects"),
     "torch._inductor.compile_fx",
+    *("meshcore._watchdog.recorder.watcher", "meshcore._watchdog.recorder.registration"),
 ):
     importlib.import_module(name)
 importlib.import_module("meshcore").list_backends()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,10 +12,17 @@ from pathlib import Path
 import psutil
 import pytest
 
+from meshcore._util.processes import plain_environments
+
 ROOT = Path(__file__).parents[2]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 OPEN_MPI = ["mpiexec.openmpi", "--allow-run-as-root", "--oversubscribe"]
 MPICH = ["mpiexec.mpich"]
+
+
+def blocks(page, language):
+    """The programs on a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def mpi4py_environment(mpiexec, folder):
@@ -76,3 +84,12 @@ def execute(command, *, code=0, deadline=200, **how):
 
 def python(source, **how):
     return execute([sys.executable, "-c", source], **how)
+
+
+def python_on_two_ranks(source, *, flags=(), deadline=200):
+    """Two whole interpreters, which end as Python does. Both must succeed. Returns their output."""
+    command, (first, second) = [sys.executable, *flags, "-c", source], plain_environments(2)
+    with started(command, env=first) as zero, started(command, env=second) as one:
+        outputs = [finish(process, code=None, deadline=deadline) for process in (zero, one)]
+    assert [zero.returncode, one.returncode] == [0, 0], "\n".join(outputs)
+    return outputs

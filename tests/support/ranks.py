@@ -1,5 +1,6 @@
 """Runs a test's function on real processes."""
 
+import contextlib
 import os
 import pickle
 import tempfile
@@ -11,9 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from meshcore._util.processes import ForkedRanks, plain_environments
 from meshcore.testing._runner import PRELOADED
+
+#: Every rank's timeout, unless its test gives one. A rank that waits it out counts as hung.
+TIMEOUT = 600
 
 
 @dataclass
@@ -60,7 +65,14 @@ def outcomes(
     count = started or size
     base = plain_environments(size)[0]
     environments = [
-        {**base, "RANK": i, "LOCAL_RANK": i, "MESHCORE_TIMEOUT": 40, "TEST_PROCESS": i, **env(i)}
+        {
+            **base,
+            "RANK": i,
+            "LOCAL_RANK": i,
+            "MESHCORE_TIMEOUT": TIMEOUT,
+            "TEST_PROCESS": i,
+            **env(i),
+        }
         for i in range(count)
     ]
     environments = [{k: str(v) for k, v in e.items() if v is not None} for e in environments]
@@ -113,3 +125,9 @@ def on_ranks(size, **how):
         return test
 
     return decorate
+
+
+def await_exit(pid):
+    """Wait until another rank's process has ended."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(pid).wait(60)

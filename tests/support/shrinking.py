@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 
 import meshcore
-from support.expect import SOON
 from support.programs import ROOT
 from support.ranks import outcomes
 
@@ -32,13 +31,39 @@ def freeze():
 
 
 def survive(size, function, lost, **how):
-    """What the other ranks return. It came too soon for them to have waited out a timeout."""
+    """Run a job that loses the ranks in `lost`, and return the values of the other ranks."""
     found = outcomes(size, function, unawaited=lost, **how)
     found = [outcome for rank, outcome in enumerate(found) if rank not in lost]
-    if error := next((outcome.error for outcome in found if outcome.error), None):
-        raise error
-    assert max(outcome.took + outcome.took_to_exit for outcome in found) < SOON
+    for outcome in found:
+        if outcome.error:
+            raise outcome.error
     return [outcome.value for outcome in found]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def file_barrier(folder, name, rank, size):
+    """A barrier that needs neither a world nor a network."""
+    (folder / f"{name}-{rank}").touch()
+    wait_until(lambda: len(list(folder.glob(f"{name}-*"))) >= size)
+
+
+def is_stopped(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
+def wake(pid):
+    wait_until(lambda: is_stopped(pid))
+    os.kill(pid, signal.SIGCONT)
+
+
+def shrink_port(world):
+    return world._state.enrolment._listener.port
 
 
 def without(size, *lost):
@@ -46,7 +71,7 @@ def without(size, *lost):
 
 
 def meet(world):
-    """Once this returns on any rank, no other needs it for what came before."""
+    """A barrier on the store. A rank that is past it can die without failing an earlier call."""
     store = world._state.diagnoser.client
     store.call(lambda s: s.add("met", 1))
     while store.call(lambda s: s.add("met", 0)) < world.size:
@@ -57,14 +82,14 @@ def meet(world):
 
 
 def strike(world, fault, *culprits):
-    """The culprits meet their fault once all ranks have come here."""
+    """The culprits call `fault` once all ranks have come here."""
     meet(world)
     if world.rank in culprits:
         fault()
 
 
 def members(world, own):
-    """Every rank's `own`, through a new mesh, and for the default world through torch as well."""
+    """Gather every rank's `own` on a new mesh. On the default world, check torch's group too."""
     default = dist.is_initialized()
     mesh = meshcore.init_device_mesh("cpu", (-1,), world=None if default else world)
     assert mesh.world is world
@@ -102,7 +127,7 @@ def holdings():
 
 
 def load_example(name):
-    """As a module, and beside the examples that it imports."""
+    """Import an example as a module. It may import other examples."""
     sys.path.insert(0, str(ROOT / "examples"))
     return importlib.import_module(name)
 

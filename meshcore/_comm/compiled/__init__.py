@@ -1,5 +1,5 @@
 """A communicator's calls under `torch.compile`.
 
-`traced` is what the compiler follows. It puts `operators` into the graph, which make the eager call
-on the group that `handles` finds. Only `handles` is imported in a job that does not compile.
+The compiler traces `traced`, which puts the `operators` into the graph. At run time they make the
+eager call on the group that `handles` finds. A job that does not compile imports only `handles`.
 """

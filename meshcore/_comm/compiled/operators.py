@@ -1,42 +1,41 @@
-"""The operators that stand for a communicator's calls in a graph.
+"""The operators that represent a communicator's calls in a graph.
 
-torch keeps in order only operators that change no argument, so these return a new tensor.
+torch can preserve the order only of operators that mutate nothing, so these return a new tensor.
 """
 
 import itertools
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshcore._comm import arguments
-from meshcore._comm.compiled.handles import group_at
+from meshcore._comm.calls import Calls
+from meshcore._comm.compiled.handles import calls_at
+from meshcore._comm.state import GroupState
 from meshcore._comm.work import Work
 from meshcore._torch.compiler import keep_in_order, never_recomputed
 from meshcore.errors import MeshError
-
-if TYPE_CHECKING:
-    from meshcore._comm.group import Group
 
 _CALL = (
     "Tensor handle, str operation, Tensor? out, Tensor? t, str op, SymInt[] members, "
     "SymInt[]? out_splits, SymInt[]? in_splits"
 )
-#: Their one tensor is `out` on a member that it is written on, and else `t`.
+#: These take one tensor. It is passed as `out` on a member that writes it, and otherwise as `t`.
 ONE_TENSOR = ("all_reduce", "reduce", "broadcast", "send", "recv")
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 
 _library = torch.library.Library("meshcore", "DEF")
 _tickets = itertools.count()
 #: The calls that have not been awaited, by ticket.
-_started: dict["Group", dict[int, tuple[Work, Tensor | None]]] = {}
+_started: dict[GroupState, dict[int, tuple[Work, Tensor | None]]] = {}
 #: The reductions that are not given by name.
 _ops: dict[str, object] = {}
 
 
 def name_op(op: object) -> str:
-    """A text that stands for `op` in this process."""
+    """A string that identifies `op` in this process."""
     name = next((name for name, known in _ops.items() if known is op), f"<op {len(_ops)}>")
     _ops[name] = op
     return name
@@ -44,7 +43,7 @@ def name_op(op: object) -> str:
 
 def _issue(
     async_op: bool,
-    group: "Group",
+    calls: Calls,
     operation: str,
     out: Tensor | None,
     t: Tensor | None,
@@ -54,16 +53,19 @@ def _issue(
     in_splits: list[int] | None,
 ) -> tuple[Any, Tensor | None]:
     """The call's `Work`, and the tensor that takes the place of `out`."""
-    alone, devices = operation in ONE_TENSOR, group.connection.devices
+    one_tensor = operation in ONE_TENSOR
+    devices = calls.group.connection.devices
     if out is not None:
-        arguments.check_tensor(out, "t" if alone else "out", devices)
-        # In a simulated world nothing is written.
-        keeps = (alone and operation in _REDUCTIONS) or devices is None
-        out = _copy(out) if keeps else out.new_empty(out.shape)
-    if t is not None and async_op:  # The graph reuses its memory, unaware that the call goes on.
+        arguments.check_tensor(out, "t" if one_tensor else "out", devices)
+        # A simulated world, which has no `devices`, writes nothing, so `out` keeps its values.
+        needs_values = (one_tensor and operation in _REDUCTIONS) or devices is None
+        out = _copy(out) if needs_values else out.new_empty(out.shape)
+    if t is not None and async_op:  # The graph may reuse the memory while the call still runs.
         arguments.check_tensor(t, "t", devices)
         t = _copy(t)
-    given: list[Any] = [t if out is None else out] if alone else [out, t]
+    given: list[Any] = [out, t]
+    if one_tensor:
+        given = [t if out is None else out]
     given += members
     if operation in _REDUCTIONS:
         given.append(_ops.get(op, op))
@@ -71,25 +73,26 @@ def _issue(
         given += out_splits, in_splits
     elif operation == "barrier":
         given = []
-    return getattr(group.calls, operation)(*given, async_op=async_op), out
+    return getattr(calls, operation)(*given, async_op=async_op), out
 
 
 def _copy(t: Tensor) -> Tensor:
     return t.clone(memory_format=torch.contiguous_format)
 
 
-def _blank(handle: Tensor, out: Tensor | None) -> Tensor:
+def _empty_like(handle: Tensor, out: Tensor | None) -> Tensor:
     return handle.new_empty(0) if out is None else out.new_empty(out.shape)
 
 
 def _call(handle: Tensor, *call: Any) -> Tensor:
-    _, result = _issue(False, group_at(handle), *call)
-    return _blank(handle, None) if result is None else result
+    _, result = _issue(False, calls_at(handle), *call)
+    return _empty_like(handle, None) if result is None else result
 
 
 def _start(handle: Tensor, *call: Any) -> Tensor:
-    group, ticket = group_at(handle), next(_tickets)
-    started = _issue(True, group, *call)
+    calls = calls_at(handle)
+    group, ticket = calls.group, next(_tickets)
+    started = _issue(True, calls, *call)
     if group not in _started:
         _started[group] = {}
         group.on_close.append(partial(_started.pop, group, None))
@@ -98,20 +101,20 @@ def _start(handle: Tensor, *call: Any) -> Tensor:
 
 
 def _wait(handle: Tensor, ticket: Tensor, out: Tensor | None) -> Tensor:
-    group = group_at(handle)
+    group = calls_at(handle).group
     if group not in _started:
-        group.require_sound()
+        group.check_healthy()
     work, result = _started[group].pop(int(ticket))
     work.wait()
-    return _blank(handle, None) if result is None else result
+    return _empty_like(handle, None) if result is None else result
 
 
-def _refuse(handle: Tensor, message: str) -> Tensor:
+def _raise_error(handle: Tensor, message: str) -> Tensor:
     raise MeshError(message)
 
 
 def _define(name: str, parameters: str, real: Any, fake: Any) -> Any:
-    # A CUDA graph would replay the kernels alone, with nothing counted or watched.
+    # A CUDA graph would replay only the kernels, and the call would not be counted or watched.
     _library.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
     _library.impl(name, torch.compiler.disable(real), "CompositeExplicitAutograd")
     torch.library.register_fake(f"meshcore::{name}", never_recomputed(fake), lib=_library)
@@ -120,12 +123,17 @@ def _define(name: str, parameters: str, real: Any, fake: Any) -> Any:
     return operator
 
 
-call = _define("call", _CALL, _call, lambda handle, _, out, *rest: _blank(handle, out))
+call = _define("call", _CALL, _call, lambda handle, _, out, *rest: _empty_like(handle, out))
 start = _define("start", _CALL, _start, lambda handle, *rest: handle.new_empty(()))
 wait = _define(
     "wait",
     "Tensor handle, Tensor ticket, Tensor? out",
     _wait,
-    lambda handle, _, out: _blank(handle, out),
+    lambda handle, _, out: _empty_like(handle, out),
 )
-refuse = _define("refuse", "Tensor handle, str message", _refuse, lambda h, _: _blank(h, None))
+raise_error = _define(
+    "raise_error",
+    "Tensor handle, str message",
+    _raise_error,
+    lambda handle, _: _empty_like(handle, None),
+)

@@ -1,6 +1,7 @@
-"""`TracedCalls`: what `torch.compile` follows in place of `Calls`."""
+"""`TracedCalls`: what `torch.compile` traces in place of `Calls`."""
 
-from typing import Any
+import warnings
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,14 +13,14 @@ from meshcore._layout.shapes import as_integer
 from meshcore._torch.compiler import constant, constant_of_object, reduce_op_kinds, traced_line
 from meshcore.errors import MeshError
 
-#: Stands for a tensor that this member does not pass. None is an argument, and a wrong one.
+#: Marks a tensor that this member does not pass. None cannot, since a user may pass it by mistake.
 _ABSENT = ...
-#: By `id`, which every release's compiler can take of them, and guards.
+#: torch's reductions by `id`, which the compiler of every release can compute and guard on.
 _KINDS = {id(kind): operators.name_op(kind) for kind in reduce_op_kinds()}
 
 
 class TracedWork(Work):
-    """It may outlive its graph, and be awaited in another or in eager code."""
+    """A `Work` that may outlive its graph, and be awaited in another graph or in eager code."""
 
     def __init__(self, handle: Tensor, ticket: Tensor | None, out: Tensor | None) -> None:
         self._handle, self._ticket, self._out = handle, ticket, out
@@ -30,11 +31,16 @@ class TracedWork(Work):
             _deliver(self._out, operators.wait(self._handle, ticket, _values(self._out)))
 
 
+class _HasRank(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+
 class TracedCalls:
     """Each method says which tensor this member writes, and which it only reads."""
 
-    def __init__(self, handle: Tensor, communicator: Any) -> None:
-        # Only calls with a root read the rank, so that the others compile once for all groups.
+    def __init__(self, handle: Tensor, communicator: _HasRank) -> None:
+        # Only calls with a root read the rank, so that other calls compile once for all groups.
         self._handle, self._communicator = handle, communicator
 
     def barrier(self, *, async_op: bool) -> Work | None:
@@ -93,7 +99,7 @@ class TracedCalls:
         src: Any = _ABSENT,
         splits: tuple[Any, Any] = (None, None),
     ) -> Work | None:
-        # What an operator could not be given is refused here, and all else by the eager call.
+        # Check only what could not be passed to an operator. The eager call checks the rest.
         try:
             named = (("dst", dst), ("src", src))
             members = [_integer(member, name) for name, member in named if member is not _ABSENT]
@@ -104,9 +110,10 @@ class TracedCalls:
             t = _checked(t, "t", operation)
             counts = _counts(splits[0], "out_splits"), _counts(splits[1], "in_splits")
         except MeshError as error:
-            operators.refuse(self._handle, error.args[0])
+            operators.raise_error(self._handle, error.args[0])
             return TracedWork(self._handle, None, None) if async_op else None
-        op = op if isinstance(op, str) else _KINDS.get(id(op)) or _name_op(op)
+        if not isinstance(op, str):
+            op = _KINDS.get(id(op)) or _name_op(op)
         call = self._handle, operation, _values(out), _values(t), op, members, *counts
         if async_op:
             return TracedWork(self._handle, operators.start(*call), out)
@@ -117,7 +124,7 @@ class TracedCalls:
 def _checked(t: Any, name: str, operation: str) -> Any:
     if t is _ABSENT:
         return None
-    # Not always, since a backward pass that is traced may not ask for a tensor's layout.
+    # The full check reads the tensor's layout, which a traced backward pass may not do.
     if not isinstance(t, Tensor) or hasattr(t, "to_local") or t.is_nested:
         arguments.check_tensor(t, name, None)
     if t.requires_grad and torch.is_grad_enabled() and not t.is_leaf:
@@ -126,7 +133,7 @@ def _checked(t: Any, name: str, operation: str) -> Any:
 
 
 def _values(t: Tensor | None) -> Tensor | None:
-    """The same memory, where autograd sees neither reads nor writes."""
+    """An alias of the tensor whose reads and writes autograd does not see."""
     return None if t is None else t.data
 
 
@@ -154,5 +161,6 @@ def _name_op(op: object) -> str:
 
 @constant
 def _warn(operation: str) -> bool:
-    gradients.warn_once(operation, *traced_line())
+    if message := gradients.take_warning(operation):
+        warnings.warn_explicit(message, UserWarning, *traced_line())
     return True

@@ -1,4 +1,4 @@
-"""What a communicator needs from any kind of backend."""
+"""`Connection`: the interface that a group uses on every kind of backend."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -12,44 +12,49 @@ from meshcore._comm.connections.cpu_side import CpuSide
 from meshcore._comm.staging import Staging
 from meshcore._diagnosis.status import Call
 from meshcore._util.threads import is_own_thread
-from meshcore.backend import Backend, GroupSpec, Transport
+from meshcore.backend import Backend, GroupSpec
 
-#: What `Transport.by_address` returns. On a native backend, tensors stand for the addresses.
+#: What `Transport.by_address` returns. A native backend takes tensors in place of addresses.
 Direct = Callable[[Any, Any, int, float], None]
 
 
 class Connection(ABC):
+    #: Whether direct calls take addresses, and not tensors.
     uses_addresses = False
-    #: What `direct` may be asked for.
-    direct_operations = Transport.operations_by_address
+    #: The operations that `direct` may be asked for.
+    direct_operations = frozenset({"all_reduce", "broadcast", "all_gather"})
     #: Whether messages match by tag, and can be received from any member.
     matches_tags = False
     #: Whether calls return before they have run, and waiting for one orders the current stream.
     on_stream = False
-    #: Whether each further stream that waits for a call is ordered too.
+    #: Whether a second `wait` on a call also orders the stream that is then current.
     waits_repeat = False
-    #: Whether it is for meshcore to end such a call at the timeout.
+    #: Whether meshcore, and not the backend, must abort a call on a stream at its timeout.
     aborts_at_timeout = False
-    #: As in `Transport`.
+    #: See `Transport.compares_calls`.
     compares_calls = False
-    #: The first call that failed in the background, and why. Later calls would read its leftovers.
+    #: The first call that failed in the background, and why. Later calls could get its data.
     failure: tuple[Call, BaseException] | None = None
     cpu_side: CpuSide | None = None
+    #: When the host entered a backend call that should return at once. None outside such a call.
+    issuing_since: float | None = None
 
     def __init__(self, backend: Backend, spec: GroupSpec) -> None:
         self.backend = backend
         self.spec = spec
         self.timeout, self.seconds = spec.timeout, spec.timeout.total_seconds()
-        #: While this is not empty, a collective must go through `start`, to queue.
+        #: While this is not empty, a collective must go through `start`, which queues it.
         self.backlog: Sized = ()
         on_cpu = [torch.device("cpu")] if "cpu" in backend.device_types else []
-        #: Where the tensors may be. None if anywhere.
+        #: The devices that tensors may be on. None allows any.
         self.devices = None if "meta" in backend.device_types else {spec.device, *on_cpu}
         #: Operations that take CPU tensors only.
         self.cpu_only: frozenset[str] = frozenset()
+        #: Whether the `StreamMonitor`, which sets this, is about to abort the device's groups.
+        self.device_has_failed: Callable[[], bool] = lambda: False
 
     def bind_own_thread(self) -> None:
-        """The current device is per thread, and the user's threads keep theirs."""
+        """Make this rank's device current, if meshcore owns the calling thread."""
         if self.spec.device.index is not None and is_own_thread():
             self.backend.bind_device(self.spec.device)
 
@@ -58,10 +63,10 @@ class Connection(ABC):
 
     @abstractmethod
     def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        """Whether the backend's own code does this, with nothing derived."""
+        """Whether the backend implements this itself, so that nothing has to be derived."""
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        """Whether a step may ask for this."""
+        """Whether a step may use this operation, be it native or derived by the connection."""
         return self.is_native(operation, dtype, op)
 
     @abstractmethod
@@ -79,18 +84,18 @@ class Connection(ABC):
     def direct(
         self, operation: str, dtype: torch.dtype, op: str | None, current: Callable[[], Any]
     ) -> Direct | None:
-        """A quicker way than `start` to make one kind of blocking call, if there is one.
+        """A faster way than `start` to make one kind of blocking call, if there is one.
 
-        `current` gives the call while it is made.
+        `current` returns the call that is in progress.
         """
         return None
 
     @abstractmethod
-    def process_group(self, group: Any) -> Any:
+    def process_group(self, group: object) -> Any:
         """A torch `ProcessGroup` for the `Group` that has this connection."""
 
     def become_default(self) -> None:  # noqa: B027
-        """Its `process_group` is to be torch's default group."""
+        """Prepare for `process_group` to become torch's default group."""
 
     def set_timeout(self, timeout: timedelta) -> None:
         if self.cpu_side:
@@ -105,12 +110,8 @@ class Connection(ABC):
         """The oldest call that has returned, but that the device has not finished."""
         return None
 
-    def queued_collective(self) -> Call | None:
-        """The oldest in the `backlog`."""
-        return None
-
     def device_backlog(self) -> tuple[Sequence[Call], Sequence[Call]]:
-        """If it is known: the calls that the device is in, and those that it has yet to begin."""
+        """The calls that the device is running, and those that it has not begun, if known."""
         return (), ()
 
     def poll(self) -> tuple[Call, Exception] | None:
@@ -122,13 +123,13 @@ class Connection(ABC):
 
     @abstractmethod
     def shutdown(self) -> None:
-        """Finish what is in flight, and stop."""
+        """Finish the pending calls, and stop."""
 
     @abstractmethod
     def abort(self) -> None:
-        """Fail what is in flight, here and on the peers, without waiting for any. Repeatable."""
+        """Fail the pending calls here and on the peers, without waiting. It can be repeated."""
 
     def close(self) -> None:
-        """After `shutdown` or `abort`: join the threads, and let go of the backend's objects."""
+        """After `shutdown` or `abort`: join the threads, and release the backend's objects."""
         self.spec = dataclasses.replace(self.spec, store=None, split_from=None)
         self.cpu_side = None

@@ -12,19 +12,19 @@ from meshcore.backend import GroupSpec, NativeBackend
 
 @dataclass(frozen=True)
 class CpuSide:
-    """torch's calls on CPU tensors go to it. `comm()` does not use it."""
+    """torch's calls on CPU tensors go to this backend. `comm()` does not use it."""
 
     backend: NativeBackend
     native: Any
     part: native_group.Part
 
     @staticmethod
-    def connect(backend: NativeBackend, of: GroupSpec) -> "CpuSide":
+    def connect(backend: NativeBackend, group: GroupSpec) -> "CpuSide":
         spec = dataclasses.replace(
-            of,
+            group,
             device=torch.device("cpu"),
-            options=backend.options_class(timeout=of.timeout),
-            store=stores.prefixed("cpu", of.store),
+            options=backend.options_class(timeout=group.timeout),
+            store=stores.prefixed("cpu", group.store),
             split_from=None,
         )
         native = backend.connect(spec)

@@ -1,12 +1,12 @@
 """`InFlight`: the calls that have returned, and that a device may not have finished."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from meshcore._diagnosis.status import Call
+from meshcore._util.deadline import REAL_CLOCK, Clock
 
 #: The longest sleep of a host that waits for the device, in seconds.
 _LONGEST_PAUSE = 0.01
@@ -14,20 +14,21 @@ _LONGEST_PAUSE = 0.01
 
 @dataclass(slots=True)
 class Mark:
-    """Calls that the device runs as one. Local work on their results has none."""
+    """Calls that the device runs together. `calls` is empty for local work on their results."""
 
     calls: Sequence[Call]
     issued: float
     finished: Callable[[], bool]
     #: False while the device is busy with earlier work.
     begun: Callable[[], bool] = lambda: True
-    #: What must stay alive until it has finished.
+    #: Objects that must stay alive until the device has finished.
     kept: object = None
 
 
 class InFlight:
-    def __init__(self, bind_device: Callable[[], None]) -> None:
-        """To query or free an event makes a context on whichever device is the thread's."""
+    def __init__(self, bind_device: Callable[[], None], clock: Clock = REAL_CLOCK) -> None:
+        """Querying or freeing an event creates a context on the thread's device, so bind first."""
+        self._clock = clock
         self._bind_device = bind_device
         self._marks: deque[Mark] = deque()
         self._pruning = threading.Lock()
@@ -37,8 +38,11 @@ class InFlight:
         return len(self._marks)
 
     def oldest(self, older_than: float = 0) -> Mark | None:
-        """Younger marks are not queried, which could break a graph capture on another thread."""
-        cutoff, marks = time.monotonic() - older_than, self._marks
+        """The oldest unfinished mark that is at least this many seconds old.
+
+        Younger marks are not queried, because a query can break a graph capture on another thread.
+        """
+        cutoff, marks = self._clock.now() - older_than, self._marks
         with self._pruning:
             if marks and marks[0].issued <= cutoff:
                 self._bind_device()
@@ -48,8 +52,13 @@ class InFlight:
                 marks.popleft()
         return None
 
+    def first(self) -> Mark | None:
+        """The oldest mark that is not known to have finished. This does not query the device."""
+        with self._pruning:
+            return self._marks[0] if self._marks else None
+
     def after(self, mark: Mark) -> list[Call]:
-        """The calls that are queued behind one."""
+        """The calls that are queued behind this mark."""
         marks = self._marks.copy()
         return [call for other in marks if other.issued > mark.issued for call in other.calls]
 
@@ -58,8 +67,8 @@ class InFlight:
             self._marks.clear()
 
 
-def block_until(condition: Callable[[], bool]) -> None:
-    """Unlike an event's own wait, this sees Ctrl-C, and whatever `condition` raises."""
-    began = time.monotonic()
+def block_until(condition: Callable[[], bool], clock: Clock = REAL_CLOCK) -> None:
+    """Poll. Unlike an event's own wait, Ctrl-C or an error from `condition` interrupts this."""
+    began = clock.now()
     while not condition():
-        time.sleep(min((time.monotonic() - began) / 8, _LONGEST_PAUSE))
+        clock.sleep(min((clock.now() - began) / 8, _LONGEST_PAUSE))

@@ -1,24 +1,24 @@
-"""What torch tells no group in Python, read from the frames of its calls."""
+"""Facts that torch does not pass to a Python group, and that are read from its stack frames."""
 
 import sys
 from types import FrameType
 from typing import Any
 
-_BETWEEN = ("meshcore.", "torch.distributed.")
+_SEARCHED_MODULES = ("meshcore.", "torch.distributed.")
 
 
 def _frame_of(function: str) -> FrameType | None:
     """The search ends at the first frame that is neither ours nor torch.distributed's."""
     frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
+    while frame and frame.f_globals.get("__name__", "").startswith(_SEARCHED_MODULES):
         if frame.f_code.co_name == function:
             return frame
         frame = frame.f_back
     return None
 
 
-def batch_goes_on() -> bool:
-    """Whether `batch_isend_irecv` has more to start."""
+def batch_continues() -> bool:
+    """Whether `batch_isend_irecv` has more messages to start. Needed only before torch 2.14."""
     if frame := _frame_of("batch_isend_irecv"):
         return frame.f_locals["p2p_op"] is not frame.f_locals["p2p_op_list"][-1]
     return False
@@ -36,8 +36,6 @@ def sets_timeout() -> bool:
 
 def asks_for_one_backend() -> bool:
     """Whether the group that torch is making has the same backend for all its device types."""
-    if _frame_of("split_group"):
-        return True
     frame = _frame_of("_new_process_group_helper")
     config = frame and frame.f_locals.get("backend_config")
     return config is not None and len(set(config.get_device_backend_map().values())) == 1

@@ -1,4 +1,4 @@
-"""The objects that torch knows a transport's group by."""
+"""The `ProcessGroup` and c10d `Backend` classes that present a transport to torch."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -20,13 +20,17 @@ from meshcore.errors import UnsupportedError
 
 _c10d = c10d()
 
-_TAKE_TENSORS = [
+_TENSOR_METHODS = [
     name
     for name in vars(Operations)
     if name.strip("_").startswith(
         ("all", "broadcast", "reduce", "gather", "scatter", "send", "recv")
     )
 ]
+
+
+class _SplitRequest(SimpleNamespace):
+    """What `split_group` gives a backend's creator function, in place of c10d's options."""
 
 
 def _by_device(
@@ -39,9 +43,9 @@ def _by_device(
 
 
 class _Backend(Operations, torch._C._distributed_c10d.Backend):  # type: ignore[misc,unused-ignore]
-    """From 2.14, c10d's `Backend` can be subclassed, and so all of C++ can call it.
+    """From 2.14, c10d's `Backend` can be subclassed, so any C++ code can call the transport.
 
-    A `Work` that comes back that way can only be awaited: it has no `is_completed` and no sender.
+    A `Work` that returns through C++ can only be awaited: it has no `is_completed` and no sender.
     """
 
     def __init__(self, served: Served, spec: GroupSpec) -> None:
@@ -50,7 +54,7 @@ class _Backend(Operations, torch._C._distributed_c10d.Backend):  # type: ignore[
 
 
 class _Group(Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc]
-    """Calls from Python do not pass through C++."""
+    """A group whose calls from Python do not pass through C++."""
 
     def __init__(self, served: Served, spec: GroupSpec) -> None:
         _c10d.ProcessGroup.__init__(self, served.calls.rank, served.calls.size)
@@ -59,7 +63,7 @@ class _Group(Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc]
         self._splits = itertools.count()
 
     def get_group_store(self) -> Any:
-        """A subclass cannot pass one to the constructor."""
+        """A Python subclass cannot pass a store to the constructor."""
         return self._spec.store
 
     @uses_private_names
@@ -72,14 +76,14 @@ class _Group(Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc]
         group_desc: str | None = None,
         device_types: object = None,
     ) -> Any:
-        """The members connect afresh, as for `new_group`."""
+        """The members make a new connection, as for `new_group`."""
         spec, number = self._spec, next(self._splits)
         if not self.supports_splitting:
             raise UnsupportedError("A transport is split only on the CPU. Use dist.new_group.")
         if spec.rank not in ranks:
             return None
         name = group_name or f"{spec.name}:split:{list(ranks)}"
-        request = SimpleNamespace(
+        request = _SplitRequest(
             store=stores.prefixed(f"split/{name}/{list(ranks)}", spec.store),
             group_rank=list(ranks).index(spec.rank),
             group_size=len(ranks),
@@ -92,15 +96,15 @@ class _Group(Operations, _c10d.ProcessGroup):  # type: ignore[name-defined,misc]
         return part
 
     def route_cpu_tensors(self, group: Any) -> None:
-        """Do by hand what c10d's dispatcher does for a group with two backends."""
-        for name in _TAKE_TENSORS:
-            if theirs := getattr(group, name, None):
-                setattr(self, name, partial(_by_device, getattr(self, name), theirs))
+        """Send calls on CPU tensors to `group`, as c10d's dispatcher does with two backends."""
+        for name in _TENSOR_METHODS:
+            if method := getattr(group, name, None):
+                setattr(self, name, partial(_by_device, getattr(self, name), method))
         self.monitored_barrier = group.monitored_barrier  # type: ignore[method-assign]
 
 
 class _GroupWithBackend(_Group):
-    """From 2.14."""
+    """The group from torch 2.14 on, which also has a c10d backend for callers in C++."""
 
     def __init__(self, served: Served, parts: list[Part], spec: GroupSpec) -> None:
         super().__init__(served, spec)
@@ -108,10 +112,12 @@ class _GroupWithBackend(_Group):
         self._ordinary = assemble(parts, spec, bind=False)
 
     def _add_hook(self, register: str, *arguments: Any) -> Any:
-        """Hooks are called in C++, so from here on every call goes that way."""
-        for name in (*_TAKE_TENSORS, "barrier", "unregister_pre_hook", "unregister_post_hook"):
-            if theirs := getattr(self._ordinary, name, None):
-                setattr(self, name, theirs)
+        """Hooks are called in C++, so from now on every call must pass through C++."""
+        coalescing = ("_start_coalescing", "_end_coalescing")
+        unregistering = ("unregister_pre_hook", "unregister_post_hook")
+        for name in (*_TENSOR_METHODS, "barrier", *coalescing, *unregistering):
+            if method := getattr(self._ordinary, name, None):
+                setattr(self, name, method)
         return getattr(self._ordinary, register)(*arguments)
 
     def register_pre_hook(self, *arguments: Any) -> Any:
@@ -122,7 +128,7 @@ class _GroupWithBackend(_Group):
 
 
 class _GroupAlone(_Group):
-    """Before 2.14 it has no backend, and stands in for one."""
+    """The group before torch 2.14, which has no c10d backend and acts as its own."""
 
     def __init__(self, served: Served, device_types: Sequence[str], spec: GroupSpec) -> None:
         super().__init__(served, spec)
@@ -148,7 +154,7 @@ class _GroupAlone(_Group):
 
 
 class _TimeoutSetter:
-    """`_set_pg_timeout` passes over any backend that is not Gloo or NCCL."""
+    """`_set_pg_timeout` ignores any backend that is not an instance of Gloo's or NCCL's."""
 
     __class__: Any = getattr(_c10d, "ProcessGroupGloo", object)
 
@@ -157,12 +163,13 @@ class _TimeoutSetter:
 
 
 @uses_private_names
-def for_c10d(served: Served, device_types: Sequence[str], spec: GroupSpec) -> Any:
+def for_c10d(served: Served, device_types: Sequence[str], spec: GroupSpec, request: object) -> Any:
     """What a creator function given to `Backend.register_backend` must return.
 
     If that is a whole group, torch adds no other backend to it.
     """
-    if RELEASE >= (2, 14) and (checks_for_nan() or not callers.asks_for_one_backend()):
+    may_be_part = RELEASE >= (2, 14) and not isinstance(request, _SplitRequest)
+    if may_be_part and (checks_for_nan() or not callers.asks_for_one_backend()):
         return _Backend(served, spec)
     return process_group(served, device_types, spec, None)
 
@@ -173,12 +180,14 @@ def process_group(
 ) -> Any:
     group: _Group
     if RELEASE >= (2, 14):
-        parts = [Part("custom", device_types, _Backend(served, spec)), *filter(None, [cpu])]
+        parts = [Part("custom", device_types, _Backend(served, spec))]
+        if cpu:
+            parts.append(cpu)
         if checks_for_nan():
             return assemble(parts, spec, bind=False)
         group = _GroupWithBackend(served, parts, spec)
     else:
-        group = _GroupAlone(served, [*device_types, *["cpu"] * bool(cpu)], spec)
+        group = _GroupAlone(served, [*device_types, "cpu"] if cpu else device_types, spec)
     if cpu:
         group.route_cpu_tensors(assemble([cpu], spec, bind=False))
     return group

@@ -1,4 +1,4 @@
-"""Lists of tensors as the one flat tensor that a collective takes."""
+"""Converts between torch's lists of tensors and the flat tensor that a collective takes."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ def only(tensors: Sequence[Any]) -> Any:
 
 
 def check_list(parts: Sequence[Tensor], count: int, t: Tensor, place: int | None = None) -> None:
-    """All `parts` must have the dtype of `t`. All must have its size too, or the one at `place`."""
+    """Require `t`'s dtype of all `parts`, and its size of all, or only of the one at `place`."""
     if len(parts) != count:
         raise MeshError(f"The list must have {count} tensors for this group, got {len(parts)}.")
     for index, part in enumerate(parts):
@@ -29,7 +29,7 @@ def check_list(parts: Sequence[Tensor], count: int, t: Tensor, place: int | None
 
 
 def joined(parts: Sequence[Tensor], width: int | None = None) -> Tensor:
-    """With a `width`, each part is padded to that many elements."""
+    """Concatenate. With a `width`, each part is padded to that many elements."""
     flat = [part.detach().reshape(-1) for part in parts]
     if width is not None:
         flat = [t if len(t) == width else torch.cat([t, t.new_zeros(width - len(t))]) for t in flat]
@@ -40,7 +40,7 @@ def widest(parts: Sequence[Tensor]) -> int:
     return max(part.numel() for part in parts)
 
 
-def deal(whole: Tensor, parts: Sequence[Tensor], width: int | None = None) -> None:
+def split_into(whole: Tensor, parts: Sequence[Tensor], width: int | None = None) -> None:
     """The reverse of `joined`."""
     with _writing(parts):
         start = 0
@@ -56,5 +56,5 @@ def copy_to_all(t: Tensor, tensors: Sequence[Tensor]) -> None:
 
 
 def _writing(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
-    """This thread need not be in the mode of the one that made the call."""
+    """This thread may not be in the inference or grad mode of the thread that made the call."""
     return torch.inference_mode() if any(map(Tensor.is_inference, tensors)) else torch.no_grad()

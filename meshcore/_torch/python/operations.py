@@ -1,4 +1,4 @@
-"""c10d's operations, on the calls of a meshcore group."""
+"""Implements c10d's operations with the calls of a meshcore group."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshcore._torch.compat import c10d, read_reduce_op
+from meshcore._torch.compat import RELEASE, c10d, read_reduce_op
 from meshcore._torch.python import callers
-from meshcore._torch.python.lists import check_list, copy_to_all, deal, joined, only, widest
+from meshcore._torch.python.lists import check_list, copy_to_all, joined, only, split_into, widest
 from meshcore._torch.python.overloads import Method, collective
-from meshcore._torch.python.work import FAILURES, HostWorks, StreamWorks, as_on_gloo
+from meshcore._torch.python.work import FAILURES, HostWorks, StreamWorks, add_runtime_error
 from meshcore.backend import GroupSpec
 from meshcore.errors import MeshError
 
@@ -23,7 +23,7 @@ _KINDS = c10d().ReduceOp.RedOpType.__members__
 _PLAIN_OPS = [
     c10d().ReduceOp(_KINDS[name]) for name in _KINDS if name not in ("PREMUL_SUM", "UNUSED")
 ]
-#: Names are what the calls are quickest with, and a hash is what torch gives most quickly.
+#: Reductions' names by hash. Calls are fastest with a name, and hashing is torch's fastest lookup.
 _NAMES = {hash(op): read_reduce_op(op)[0] for op in _PLAIN_OPS}  # type: ignore[index]
 #: DDP hands the `Work` of its `Join` context to C++, which does not keep it alive.
 _join_works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -44,31 +44,40 @@ class Served:
 
 
 def _reduction(opts: Any) -> Any:
-    return _NAMES.get(hash(op := opts.reduceOp), op)
+    op = opts.reduceOp
+    return _NAMES.get(hash(op), op)
 
 
 def _flat(t: Tensor) -> Tensor:
-    """torch asks only that sizes add up, where meshcore also checks the shape of a whole."""
+    """torch checks only the number of elements, while meshcore also checks the shape."""
     return t if t.ndim == 1 else t.reshape(-1)
 
 
 class Operations:
-    """They have the names of every supported release."""
+    """The methods of a `ProcessGroup`, under the names that each supported release uses."""
 
-    # Left out, each of these would ask C++, which would ask Python again, without end.
+    # Without these attributes, C++ and Python would ask each other for them endlessly.
     supports_coalescing = supports_splitting = supports_shrinking = False
     supports_time_estimate = _supports_time_estimate = False
     supports_reconfigure = supports_window = supports_abort_hooks = False
+    #: The meshcore group records the calls for the watchdog, so they are not recorded in c10d.
+    is_transport = True
+
+    @property
+    def is_on_stream(self) -> bool:
+        return isinstance(self._served.works, StreamWorks)
 
     def serve(self, served: Served, spec: GroupSpec) -> None:
-        # On an accelerator torch would take it for NCCL's kind, and split every new group.
+        # On an accelerator torch would treat the group like NCCL's, and split every new group.
         self.supports_splitting = spec.device.type == "cpu"
         self._served, self._calls, self._work = served, served.calls, served.works.make
+        # With this set, `batch_isend_irecv` marks the start and the end of its batch.
+        self.supports_coalescing = RELEASE >= (2, 14) and self.is_on_stream
         self.with_timeout = served.with_timeout
         self._coalesced: list[Any] | None = None
 
     def _then(self, works: list[Any], result: list[Any], finish: Callable[[], None]) -> Any:
-        """`finish` follows the calls, whether or not anybody waits for them."""
+        """Run `finish` after the calls, whether or not a caller waits for them."""
         if any(works):
             works.append(self._served.works.follow(finish))
         else:
@@ -90,28 +99,28 @@ class Operations:
 
     @collective("Allreduce", 1, short="op")
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Any:
-        t, op, background = tensors[0], _reduction(opts), opts.asyncOp
+        t, op, async_op = tensors[0], _reduction(opts), opts.asyncOp
         if len(tensors) > 1:
-            return self._allreduce_several(tensors, op, background)
+            return self._allreduce_several(tensors, op, async_op)
         if t.is_sparse:
-            return self._work([self._calls.all_reduce_sparse(t, op, async_op=background)], tensors)
-        work = self._work([self._calls.all_reduce(t, op, async_op=background)], tensors)
-        if background and t.numel() == 1 and (model := callers.joinable()) is not None:
+            return self._work([self._calls.all_reduce_sparse(t, op, async_op=async_op)], tensors)
+        work = self._work([self._calls.all_reduce(t, op, async_op=async_op)], tensors)
+        if async_op and t.numel() == 1 and (model := callers.joinable()) is not None:
             _join_works[model] = work
         return work
 
-    def _allreduce_several(self, tensors: list[Tensor], op: Any, background: bool) -> Any:
-        """As on Gloo, each of them counts as if it were a member's."""
+    def _allreduce_several(self, tensors: list[Tensor], op: Any, async_op: bool) -> Any:
+        """As on Gloo, each tensor counts as if it came from a separate member."""
         total = self._served.fold(tensors, op)
         reduce = self._calls.all_reduce_sparse if total.is_sparse else self._calls.all_reduce
-        works = [reduce(total, op, async_op=background)]
+        works = [reduce(total, op, async_op=async_op)]
         return self._then(works, tensors, partial(copy_to_all, total, tensors))
 
     @collective("AllreduceCoalesced", 1)
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Any:
-        op, background = _reduction(opts), opts.asyncOp
+        op, async_op = _reduction(opts), opts.asyncOp
         return self._work(
-            [self._calls.all_reduce(t, op, async_op=background) for t in tensors], tensors
+            [self._calls.all_reduce(t, op, async_op=async_op) for t in tensors], tensors
         )
 
     @collective("Reduce", 1, short="root op")
@@ -137,16 +146,16 @@ class Operations:
         return work
 
     def _by_member(self, outs: list[Tensor], nested: bool = False) -> list[Any]:
-        """Gloo gives a gather's result in parts, and NCCL whole."""
+        """Gloo returns a gather's result as one part for each member, and NCCL as one tensor."""
         if not outs[0].is_cpu:
             return outs
         rows = zip(*(out.detach().tensor_split(self._calls.size) for out in outs), strict=True)
         return [list(row) if nested else row[0] for row in rows]
 
-    def _all_gather(self, out: Tensor, t: Tensor, background: bool) -> Any:
+    def _all_gather(self, out: Tensor, t: Tensor, async_op: bool) -> Any:
         if out.ndim != 1 and out.shape[1:] != t.shape[1:] and out.is_contiguous():
             out = out.view(-1)
-        return self._calls.all_gather(out, t, async_op=background)
+        return self._calls.all_gather(out, t, async_op=async_op)
 
     @collective("Allgather", 2, 1)
     def allgather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Any:
@@ -160,7 +169,7 @@ class Operations:
 
         def finish() -> None:
             for parts in outs:
-                deal(whole, parts, width)
+                split_into(whole, parts, width)
 
         return self._then(works, [part for parts in outs for part in parts], finish)
 
@@ -174,7 +183,7 @@ class Operations:
         own, parts = joined(tensors), [part for parts in outs for part in parts]
         whole = own.new_empty(self._calls.size * len(own))
         works = [self._calls.all_gather(whole, own, async_op=opts.asyncOp)]
-        return self._then(works, outs, partial(deal, whole, parts))
+        return self._then(works, outs, partial(split_into, whole, parts))
 
     @collective("ReduceScatter", 0, 0)
     def reduce_scatter_single(self, out: Tensor, t: Tensor, opts: Any) -> Any:
@@ -185,9 +194,9 @@ class Operations:
     def reduce_scatter_single_coalesced(
         self, outs: list[Tensor], tensors: list[Tensor], opts: Any
     ) -> Any:
-        op, background = _reduction(opts), opts.asyncOp
+        op, async_op = _reduction(opts), opts.asyncOp
         works = [
-            self._calls.reduce_scatter(out, _flat(t), op, async_op=background)
+            self._calls.reduce_scatter(out, _flat(t), op, async_op=async_op)
             for out, t in zip(outs, tensors, strict=True)
         ]
         return self._work(works, outs)
@@ -203,7 +212,7 @@ class Operations:
         works = [self._calls.reduce_scatter(own, whole, op, async_op=opts.asyncOp)]
         if own is out:
             return self._work(works, outs)
-        return self._then(works, outs, partial(deal, own, outs))
+        return self._then(works, outs, partial(split_into, own, outs))
 
     @collective("AllToAll", 0, 0, 0, 0)
     def all_to_all_single(
@@ -217,17 +226,18 @@ class Operations:
         splits = [[t.numel() for t in parts] for parts in (outs, tensors)]
         whole = outs[0].new_empty(sum(splits[0]))
         works = [self._calls.all_to_all(whole, joined(tensors), *splits, async_op=opts.asyncOp)]
-        return self._then(works, outs, partial(deal, whole, outs))
+        return self._then(works, outs, partial(split_into, whole, outs))
 
     @collective("Gather", 2, 1, short="root")
     def gather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Any:
         t, root, size = only(tensors), opts.rootRank, self._calls.size
         if self._calls.rank != root:
             return self._work([self._calls.gather(None, t, root, async_op=opts.asyncOp)], [])
-        check_list(parts := only(outs), size, t)
+        parts = only(outs)
+        check_list(parts, size, t)
         whole = t.new_empty(size * t.numel())
         works = [self._calls.gather(whole, t, root, async_op=opts.asyncOp)]
-        return self._then(works, parts, partial(deal, whole, parts))
+        return self._then(works, parts, partial(split_into, whole, parts))
 
     @collective("Gather", 0, 0)
     def gather_single(self, out: Tensor, t: Tensor, opts: Any) -> Any:
@@ -245,11 +255,14 @@ class Operations:
         return self._work([self._calls.scatter(out, whole, root, async_op=opts.asyncOp)], outs)
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Any:  # noqa: N803
-        return self._message(self._calls.send, tensors, dstRank, tag)
+        return self._message(self._calls.messages.send, tensors, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int | None, tag: int = 0) -> Any:  # noqa: N803
-        work = self._message(self._calls.recv, tensors, srcRank, tag)
-        work.receive = next(iter(self._served.works.pending_of(work.works[0])), None)
+        messages = self._calls.messages
+        start = messages.recv_from_any if srcRank is None else messages.recv
+        work = self._message(start, tensors, srcRank, tag)
+        pending = self._served.works.pending_of(work.works[0])
+        work.receive = pending[0] if pending else None
         return work
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Any:
@@ -262,17 +275,18 @@ class Operations:
             with self._served.works.message(self._coalesced is not None):
                 return self._work([start(only(tensors), peer, async_op=True, tag=tag)], tensors)
         except FAILURES as failure:
-            as_on_gloo(failure)
+            add_runtime_error(failure)
             raise
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """From C++, the timeout comes inside `BarrierOptions`."""
+        """From C++, the timeout comes inside `BarrierOptions`, where a negative one is unset."""
         timeout = getattr(timeout, "timeout", timeout)
-        seconds = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
+        is_set = timeout is not None and timeout >= timedelta(0)
+        seconds = timeout.total_seconds() if is_set else None
         try:
-            self._calls.monitored_barrier(seconds)
+            self._calls.messages.monitored_barrier(seconds)
         except FAILURES as failure:
-            as_on_gloo(failure)
+            add_runtime_error(failure)
             raise
 
     def _start_coalescing(self, device: torch.device | None = None) -> None:
@@ -285,7 +299,8 @@ class Operations:
         self._work = make
 
     def _end_coalescing(self, device: torch.device | None = None) -> Any:
-        works, self._coalesced, self._work = self._coalesced or [], None, self._served.works.make
+        works = self._coalesced or []
+        self._coalesced, self._work = None, self._served.works.make
         return self._then(works, [], lambda: None)  # On a stream, this starts the messages.
 
     def _get_sequence_number_for_group(self) -> int:

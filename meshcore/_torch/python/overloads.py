@@ -1,4 +1,4 @@
-"""`ProcessGroup`'s short forms, such as `broadcast(t, root=0)`, put as its long ones."""
+"""Converts `ProcessGroup`'s short overloads, such as `broadcast(t, root=0)`, to the long ones."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshcore._torch.python.work import FAILURES, as_on_gloo
+from meshcore._torch.python.work import FAILURES, add_runtime_error
 
 Method = Callable[..., Any]
 
-_NEVER = timedelta(0)
+_UNSET = timedelta(0)
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
 
 
@@ -28,12 +28,13 @@ def collective(options: str, *depths: int, short: str = "") -> Callable[[Method]
             if named or not arguments or type(arguments[-1]) is not kind:
                 arguments = signature.long_form(arguments, named)
             try:
-                if (timeout := arguments[-1].timeout) <= _NEVER:
+                timeout = arguments[-1].timeout
+                if timeout <= _UNSET:
                     return method(self, *arguments)
                 with self.with_timeout(timeout):
                     return method(self, *arguments)
             except FAILURES as failure:
-                as_on_gloo(failure)
+                add_runtime_error(failure)
                 raise
 
         return call
@@ -62,13 +63,15 @@ class _Signature:
         if not count <= len(given) <= count + len(names):
             raise TypeError(f"Expected {count} arguments and then options, got {len(given)}.")
         options = options or self.options()
-        for name, value in (settings | dict(zip(names, given[count:], strict=False))).items():
+        settings.update(zip(names, given[count:], strict=False))
+        for name, value in settings.items():
             if value is not None:
                 setattr(options, _FIELDS[name], value)
         return *map(_nested, given, self.depths), options
 
 
 def _nested(value: Any, depth: int) -> Any:
+    """Wrap `value` in lists until its tensors are `depth` lists deep."""
     inner = value
     while depth and not isinstance(inner, Tensor):
         if not inner:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshcore._torch.compat import c10d
+from meshcore._torch.compat import RELEASE, c10d
+from meshcore._torch.intercept import recording
 from meshcore._torch.python import callers
 from meshcore._util.threads import ThreadPool
 from meshcore.errors import CommError, MismatchError
@@ -22,8 +23,8 @@ _c10d = c10d()
 FAILURES = (CommError, MismatchError)
 
 
-def as_on_gloo(failure: Exception) -> None:
-    """Scripts catch `RuntimeError` around torch's calls, so a failure becomes one as well."""
+def add_runtime_error(failure: Exception) -> None:
+    """Scripts catch `RuntimeError` around torch's calls, so make the failure one of those too."""
     if not isinstance(failure, RuntimeError):
         failure.__class__ = _with_runtime_error(type(failure))  # type: ignore[arg-type]
 
@@ -39,7 +40,7 @@ def _with_runtime_error(kind: type[Exception]) -> type[Exception]:
 
 @dataclass(frozen=True)
 class Works:
-    #: For a meshcore `Work`, what its calls wait for. Each of those has `done()`.
+    #: For a meshcore `Work`, the handles of its pending calls. Each has `done()`.
     pending_of: Callable[[Any], list[Any]]
     #: Runs a job after the group's collectives so far, and returns a meshcore `Work`.
     follow: Callable[[Callable[[], object]], Any]
@@ -50,12 +51,12 @@ class HostWorks(Works):
     """For a transport whose calls block, and so run on threads."""
 
     #: Starts the queued collectives now, since their caller will not wait for them.
-    hasten: Callable[[], None]
+    start_queued: Callable[[], None]
     callbacks: ThreadPool
 
     def make(self, works: Sequence[Any], result: list[Tensor]) -> Any:
         work = _HostWork()
-        work.maker, work.works, work.tensors = self, works, result
+        work.factory, work.works, work.tensors = self, works, result
         return work
 
     def message(self, coalescing: bool) -> AbstractContextManager[None]:
@@ -67,31 +68,32 @@ class StreamWorks(Works):
     """For a transport whose calls are enqueued on a stream."""
 
     device: torch.device
-    #: Holds messages back, to go in one group with the next.
+    #: Holds messages back, to enqueue them in one group with the next message.
     batching: Callable[[], AbstractContextManager[None]]
 
     def make(self, works: Sequence[Any], result: list[Tensor]) -> Any:
         work = _StreamWork()
-        work.maker, work.works, work.tensors = self, works, result
+        work.factory, work.works, work.tensors = self, works, result
         return work
 
     def message(self, coalescing: bool) -> AbstractContextManager[None]:
-        return self.batching() if coalescing or callers.batch_goes_on() else _NOTHING
+        more_follow = coalescing or (RELEASE < (2, 14) and callers.batch_continues())
+        return self.batching() if more_follow else _NOTHING
 
 
 _NOTHING = contextlib.nullcontext()
 
 
 class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
-    """It has no `__init__`, which would double what it costs to make."""
+    """This class has no `__init__`, which would double the cost of creating an instance."""
 
-    maker: Works
-    #: meshcore's. A call that has already ended gives None.
+    factory: Works
+    #: meshcore's `Work`s, with None for a call that has already finished.
     works: Sequence[Any]
     tensors: list[Tensor]
-    #: Makes the result of them, if it is asked for.
+    #: Converts `tensors` to what `result` returns.
     present: Callable[[list[Tensor]], list[Any]] = list
-    #: For a receive: what has its sender as `src`.
+    #: For a receive, the object whose `src` is the sender.
     receive: Any = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -102,14 +104,15 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
                 try:
                     work.wait()
                 except FAILURES as failure:
-                    as_on_gloo(failure)
+                    add_runtime_error(failure)
                     raise
         return True
 
     def _await_end(self, seconds: float) -> None:
         began = time.monotonic()
         while self._running():
-            if (waited := time.monotonic() - began) >= seconds:
+            waited = time.monotonic() - began
+            if waited >= seconds:
                 raise RuntimeError(f"The operation timed out: it had {seconds:g} s to end.")
             time.sleep(min(waited / 8, 0.01))
 
@@ -117,8 +120,15 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
         return not self._running() and self.wait()
 
     def _running(self) -> list[Any]:
-        pending_of = self.maker.pending_of
+        pending_of = self.factory.pending_of
         return [p for work in self.works if work for p in pending_of(work) if not p.done()]
+
+    def _assume_wait(self) -> None:
+        """Record a wait now, because the watchdog cannot see a wait on a future."""
+        if recorder := recording.recorder:
+            for work in filter(None, self.works):
+                for pending in self.factory.pending_of(work):
+                    recorder.assume_wait(pending)
 
     def result(self) -> list[Tensor]:
         return self.present(self.tensors)
@@ -130,28 +140,30 @@ class _Work(_c10d.Work):  # type: ignore[name-defined,misc]
 
 
 class _HostWork(_Work):
-    maker: HostWorks
+    factory: HostWorks
 
     def get_future(self) -> Any:
+        self._assume_wait()
         ended: torch.futures.Future[None] = torch.futures.Future()
         # Raising in a callback is the only way to give C++ callers, such as DDP, a failed future.
         future = ended.then(lambda _: self.wait() and self.result())
         if running := self._running():
-            # Not on the queue's thread: a callback may await another collective, as PowerSGD's do.
+            # Use another thread, since a callback may await a collective, as PowerSGD's do.
             running[-1].when_ended(
-                partial(self.maker.callbacks.submit, lambda: ended.set_result(None))
+                partial(self.factory.callbacks.submit, lambda: ended.set_result(None))
             )
-            self.maker.hasten()
+            self.factory.start_queued()
         else:
             ended.set_result(None)
         return future
 
 
 class _StreamWork(_Work):
-    maker: StreamWorks
+    factory: StreamWorks
 
     def get_future(self) -> Any:
-        """Like NCCL's, it is complete at once, and makes its users' streams wait."""
-        future: Any = torch.futures.Future(devices=[self.maker.device])
-        self.maker.follow(partial(future.set_result, self.result()))
+        """As on NCCL, the future is complete at once, and makes its users' streams wait."""
+        self._assume_wait()
+        future: Any = torch.futures.Future(devices=[self.factory.device])
+        self.factory.follow(partial(future.set_result, self.result()))
         return future

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import meshcore
-from meshcore._util.wording import listed, name_bytes
+from meshcore._util.formatting import format_bytes, format_list
 from meshcore.cli import _arguments
 
 if TYPE_CHECKING:
@@ -29,33 +29,36 @@ OPERATIONS = (
     *("send", "sendrecv", "reduce", "gather", "scatter"),
 )
 SIZES = [2**power for power in (10, 13, 16, 18, 20, 22, 24, 27)]
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _LINE = "{:<15}{:>11}  {:<12}{:>12}{:>11}{:>11}{:>6}"
 
 
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d+)\s*(?:([kmg])i?)?b?", text.strip().lower())
     if not match or not int(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is no size such as 4096, 64KiB or 1M")
-    return int(match[1]) << 10 * " kmg".index(match[2] or " ")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 64KiB or 1M")
+    return int(match[1]) * _UNITS[match[2] or ""]
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     many = {"nargs": "+", "action": "extend", "default": []}
-    parser.add_argument("--backend", type=_arguments.word, help="default: all that can", **many)  # type: ignore[arg-type]
+    parser.add_argument("--backend", type=_arguments.word, help="default: all usable", **many)  # type: ignore[arg-type]
     parser.add_argument(
         "--op",
         type=_arguments.word,
         choices=(*OPERATIONS, "all"),
         metavar="OP",
-        help=f"all, or any of {listed(OPERATIONS)} (default: all_reduce)",
+        help=f"all, or any of {format_list(OPERATIONS)} (default: all_reduce)",
         **many,  # type: ignore[arg-type]
     )
     parser.add_argument("--size", type=_size, help="default: 1KiB to 128MiB", **many)  # type: ignore[arg-type]
     parser.add_argument(
-        "-n", "--ranks", type=_arguments.count, help="how many to start here (default: 2)"
+        "-n", "--ranks", type=_arguments.count, help="ranks to start on this host (default: 2)"
     )
     parser.add_argument("--device", default="auto", help="the device type")
-    parser.add_argument("--rounds", type=_arguments.count, default=9, help="timings for a median")
+    parser.add_argument(
+        "--rounds", type=_arguments.count, default=9, help="timings to take the median of"
+    )
     parser.add_argument(
         "--plot", type=_arguments.new_file, metavar="FILE", help="draw a .svg, .png or .pdf"
     )
@@ -105,5 +108,5 @@ def _show(rows: "list[Row]", size: int, *, first: bool) -> None:
         print(_LINE.format(f"{size} ranks", *titles))
     for row in rows:
         speeds = f"{row.algorithm_bandwidth:.3g}", f"{row.bus_bandwidth:.3g}"
-        place = row.operation, name_bytes(row.bytes), row.backend
+        place = row.operation, format_bytes(row.bytes), row.backend
         print(_LINE.format(*place, f"{row.microseconds:,.1f}", *speeds, row.wrong), flush=True)

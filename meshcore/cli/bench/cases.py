@@ -1,4 +1,4 @@
-"""One operation at one size: its tensors, its right result, and the traffic that it needs."""
+"""One operation at one size: its tensors, its expected result, and its bus bandwidth factor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: Values repeat after this many elements, a prime, so that a misplaced chunk shows.
+#: Values repeat after this many elements. It is prime, so a misplaced chunk gives wrong values.
 _PERIOD = 61
 
 
@@ -27,9 +27,10 @@ class Case:
     def make(
         cls, operation: str, nbytes: int, rank: int, size: int, device: torch.device
     ) -> "Case":
-        shared = operation in ("all_gather", "gather", "reduce_scatter", "scatter", "all_to_all")
-        part = max(nbytes // 4 // (size if shared else 1), 1) * (operation != "barrier")
-        whole = part * size if shared else part
+        is_split = operation in ("all_gather", "gather", "reduce_scatter", "scatter", "all_to_all")
+        parts = size if is_split else 1
+        part = 0 if operation == "barrier" else max(nbytes // 4 // parts, 1)
+        whole = part * parts
         t = torch.zeros(part if operation.endswith("gather") else whole, device=device)
         in_place = operation in ("all_reduce", "reduce", "broadcast")
         out = t if in_place else t.new_zeros(part if operation.endswith("scatter") else whole)
@@ -45,7 +46,7 @@ class Case:
 
     @property
     def partner(self) -> int:
-        """Whom a member plays ping-pong with. The last of an odd number has only itself."""
+        """This member's ping-pong peer. In a group of odd size, the last member is its own."""
         return min(self.rank ^ 1, self.size - 1)
 
     def through(self, comm: Any) -> Callable[[], object]:
@@ -63,14 +64,15 @@ class Case:
         return partial(getattr(comm, self.operation), *arguments.get(self.operation, (out, t)))
 
     def ping_pong(self, send: Any, recv: Any) -> Callable[[], object]:
-        steps = [partial(send, self.t, self.partner), partial(recv, self.out, self.partner)]
-        first, second = steps[:: 1 if self.rank < self.partner else -1]
         if self.partner == self.rank:
             return partial(self.out.copy_, self.t)
+        first, second = partial(send, self.t, self.partner), partial(recv, self.out, self.partner)
+        if self.rank > self.partner:
+            first, second = second, first
         return lambda: (first(), second())
 
     def count_wrong(self, call: Callable[[], object]) -> int:
-        """Make the call on known values, and count the elements that it got wrong here."""
+        """Make the call on known values, and count the wrong elements on this rank."""
         self.out.fill_(-1)
         self.t.copy_(self._input_of(self.rank))
         call()
@@ -94,4 +96,5 @@ class Case:
             return first * size + sum(range(size))
         if operation in ("all_gather", "gather", "all_to_all"):
             return torch.cat([first + member for member in range(size)])
-        return first + {"send": self.partner, "sendrecv": (rank - 1) % size}.get(operation, 0)
+        source = {"send": self.partner, "sendrecv": (rank - 1) % size}.get(operation, 0)
+        return first + source

@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from meshcore._util.wording import name_bytes
+from meshcore._util.formatting import format_bytes
 from meshcore.cli.bench.timing import Row
 
 
@@ -27,7 +27,7 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
         latency.legend()
         for panel in (latency, bandwidth):
             panel.set_xscale("log", base=32)
-            panel.xaxis.set_major_formatter(lambda size, _: name_bytes(int(size)))
+            panel.xaxis.set_major_formatter(lambda size, _: format_bytes(int(size)))
             panel.grid(alpha=0.3)
     with matplotlib.rc_context({"svg.fonttype": "none"}):  # Labels stay text.
         figure.savefig(path)

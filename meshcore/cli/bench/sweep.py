@@ -1,4 +1,4 @@
-"""A sweep over operations and sizes, on a launcher's ranks or on ranks of its own."""
+"""Runs each operation at each size, on a launcher's ranks or on ranks that it starts."""
 
 import dataclasses
 import json
@@ -29,12 +29,12 @@ class Sweep:
         """Collective over the launcher's ranks. Yields the backends' rows for each case."""
         world = meshcore.init(device=self.device)
         comms = dict(self._connect(world))
-        referee = next(iter(comms.values()))
+        control = next(iter(comms.values()))
         for operation in self.operations:
             for nbytes in [0] if operation == "barrier" else self.sizes:
                 case = Case.make(operation, nbytes, world.rank, world.size, world.device)
                 calls = {name: case.through(comm) for name, comm in comms.items()}
-                yield measure(case, calls, referee, self.rounds)
+                yield measure(case, calls, control, self.rounds)
         meshcore.shutdown()
 
     def _connect(self, world: meshcore.World) -> Iterator[tuple[str, meshcore.Communicator]]:
@@ -47,7 +47,7 @@ class Sweep:
                     raise
 
     def on_new_ranks(self, size: int) -> Iterator[list[Row]]:
-        """Start `size` ranks on this host: with a backend's own launcher, if one needs it."""
+        """Start `size` ranks on this host. If a backend needs its own launcher, use that."""
         commands = [
             catalog.startable_backend(name).launcher_command(size) for name in self.backends
         ]

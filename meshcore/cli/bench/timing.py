@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that a noisy machine treats them alike."""
+"""Times several backends in turns, so that a noisy machine affects them equally."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -27,19 +27,19 @@ class Row:
 
 
 def measure(
-    case: Case, calls: Mapping[str, Callable[[], object]], referee: Communicator, rounds: int
+    case: Case, calls: Mapping[str, Callable[[], object]], control: Communicator, rounds: int
 ) -> list[Row]:
-    """Collective. `referee` carries the timings."""
+    """Collective. The communicator `control` synchronizes the ranks and combines their timings."""
     device = case.t.device
 
     def over_ranks(values: object, op: str) -> torch.Tensor:
         found = torch.tensor(values, device=device)
-        referee.all_reduce(found, op)
+        control.all_reduce(found, op)
         return found.cpu()
 
     def seconds_each(call: Callable[[], object], count: int) -> float:
-        referee.barrier()
-        call()  # Leaves the ranks as close together as this contender keeps them.
+        control.barrier()
+        call()  # An untimed call aligns the ranks as closely as this backend does.
         _synchronize(device)
         began = time.perf_counter()
         for _ in range(count):
@@ -49,21 +49,25 @@ def measure(
 
     def calls_in_a_round(call: Callable[[], object]) -> int:
         count = 1
-        while True:  # The least of two, since the first calls are slow and noise only adds.
+        while True:  # Take the faster of two trials, since first calls are slow.
             trials = over_ranks([seconds_each(call, count) for _ in range(2)], "max")
-            if (needed := _ROUND / float(trials.min())) < 8 * count:
+            needed = _ROUND / float(trials.min())
+            if needed < 8 * count:
                 return max(int(needed), 1)
             count *= 8
 
     wrong = over_ranks([case.count_wrong(call) for call in calls.values()], "sum").tolist()
     counts = list(map(calls_in_a_round, calls.values()))
     samples = [list(map(seconds_each, calls.values(), counts)) for _ in range(rounds)]
-    medians = over_ranks(samples, "max").median(0).values / (1 + (case.operation == "send"))
-    return [
-        Row(case.operation, case.nbytes, name, 1e6 * seconds, speed, speed * case.bus_factor, bad)
-        for name, seconds, bad in zip(calls, medians.tolist(), wrong, strict=True)
-        for speed in [case.nbytes / seconds / 1e9]
-    ]
+    medians = over_ranks(samples, "max").median(0).values
+    if case.operation == "send":
+        medians /= 2  # A call is a round trip.
+    rows = []
+    for name, seconds, wrong_count in zip(calls, medians.tolist(), wrong, strict=True):
+        bandwidth = case.nbytes / seconds / 1e9
+        speeds = 1e6 * seconds, bandwidth, bandwidth * case.bus_factor
+        rows.append(Row(case.operation, case.nbytes, name, *speeds, wrong_count))
+    return rows
 
 
 def _synchronize(device: torch.device) -> None:

@@ -20,14 +20,15 @@ from rich.padding import Padding
 from rich.text import Text
 
 import meshcore
-from meshcore._util.wording import listed, name_bytes, name_ranks
+from meshcore._util.formatting import format_bytes, format_list, format_ranks
 from meshcore.cli import _arguments, _output
 from meshcore.cli._output import counted
 
 if TYPE_CHECKING:
     from meshcore.cli.doctor.host import Report
 
-_MOST_HOSTS = 16
+_MAX_HOSTS = 16
+#: Seconds that a rank waits before it fails, since the launcher would end the rank that prints.
 _TIME_TO_PRINT = 3.0
 
 
@@ -58,9 +59,10 @@ def run(options: argparse.Namespace) -> int:
                 _print(report, options.json)
     except meshcore.MeshcoreError as error:
         report["problems"].append(str(error))
-        # If rank 0 is the one that is missing, somebody else has to say so.
-        without_zero = 0 in getattr(error, "ranks", ()) and isinstance(error, meshcore.CommError)
-        if launch["rank"] == without_zero or isinstance(error, meshcore.LaunchError):
+        # Rank 0 reports, or rank 1 if rank 0 is the one that is missing.
+        lacks_rank_zero = isinstance(error, meshcore.CommError) and 0 in error.ranks
+        reporter = 1 if lacks_rank_zero else 0
+        if launch["rank"] == reporter or isinstance(error, meshcore.LaunchError):
             _print(report, options.json)
         else:
             time.sleep(_TIME_TO_PRINT)
@@ -107,16 +109,18 @@ def _name_devices(devices: dict[str, Any] | None) -> str:
     if devices is None:
         return "unknown"
     models = [f"{count} x {name}" for name, count in Counter(devices["names"]).items()]
-    return f"{devices['type']}: {listed(models)}" if models else str(devices["type"])
+    return f"{devices['type']}: {format_list(models)}" if models else str(devices["type"])
 
 
 def _facts(report: "Report") -> Any:
     versions = (f"{name} {version or 'is broken'}" for name, version in report["versions"].items())
-    memory = {key: name_bytes(count) for key, count in (report["shared_memory"] or {}).items()}
-    networks = (f"{name} {listed(addresses)}" for name, addresses in report["interfaces"].items())
+    memory = {key: format_bytes(count) for key, count in (report["shared_memory"] or {}).items()}
+    networks = (
+        f"{name} {format_list(addresses)}" for name, addresses in report["interfaces"].items()
+    )
     return _pairs(
         [
-            ("versions", listed(versions)),
+            ("versions", format_list(versions)),
             ("devices", f"{_name_devices(report['devices'])}; {counted(report['cpus'], 'CPU')}"),
             ("network", "\n".join(networks) or "no interface is up"),
             ("/dev/shm", "{free} free of {total}".format(**memory) if memory else "none"),
@@ -132,7 +136,7 @@ def _backends(report: "Report") -> Any:
         elif row["failure"]:
             table.add_row(row["name"], Text("fails", "red"), "see below")
         else:
-            table.add_row(row["name"], Text("usable", "green"), listed(row["device_types"]))
+            table.add_row(row["name"], Text("usable", "green"), format_list(row["device_types"]))
     return table
 
 
@@ -143,19 +147,19 @@ def _launcher(report: "Report") -> Any:
         if launch["world_size"] > 1:
             rows.append(("master", "{master_addr}, port {master_port}".format(**launch)))
     variables = (f"{name}={value}" for name, value in report["variables"].items())
-    return _pairs([*rows, ("variables", "\n".join(variables) or "none of those it reads is set")])
+    return _pairs([*rows, ("variables", "\n".join(variables) or "no relevant one is set")])
 
 
 def _hosts(hosts: list[dict[str, Any]]) -> Any:
     speeds = {"gigaflops": "GFLOP/s", "link_gb_per_s": "link GB/s"}
     speeds = {key: title for key, title in speeds.items() if hosts[0].get(key)}
     table = _output.table("host", "ranks", "devices", *speeds.values(), numeric=(*speeds.values(),))
-    for host in hosts[:_MOST_HOSTS]:
-        ranks = name_ranks(host["ranks"]).partition(" ")[2]
+    for host in hosts[:_MAX_HOSTS]:
+        ranks = format_ranks(host["ranks"]).partition(" ")[2]
         measured = (f"{host[key]:,.1f}" for key in speeds)
         table.add_row(host["name"], ranks, _name_devices(host["devices"]), *measured)
-    if len(hosts) > _MOST_HOSTS:
-        table.add_row(f"{len(hosts) - _MOST_HOSTS} more", "see --json")
+    if len(hosts) > _MAX_HOSTS:
+        table.add_row(f"{len(hosts) - _MAX_HOSTS} more", "see --json")
     return table
 
 

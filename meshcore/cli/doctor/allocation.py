@@ -1,4 +1,4 @@
-"""The pre-flight check. Every rank takes part, and every rank ends with the same findings."""
+"""Checks a whole allocation. Every rank takes part, and gets the same findings."""
 
 import contextlib
 import dataclasses
@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 import meshcore
-from meshcore._control.identity import name_hosts
-from meshcore._control.proposals import Proposal, by_value, differences
 from meshcore._layout.layout import Layout
 from meshcore._mesh.family import Family
 from meshcore._plugins.choice import Choice
-from meshcore._util.wording import listed, name_ranks
+from meshcore._store.identity import format_hosts
+from meshcore._store.proposals import Proposal, by_value, differences
+from meshcore._util.formatting import format_list, format_ranks
 from meshcore._world.default import launched
-from meshcore._world.world import new_state
+from meshcore._world.world import new_state, world_of
 from meshcore.cli.doctor import speed
 from meshcore.cli.doctor.host import Report
 
@@ -52,11 +52,11 @@ class Allocation:
 
     @contextlib.contextmanager
     def examined(self) -> Iterator[None]:
-        """Adds to the report. No rank leaves before rank 0 has finished the body.
+        """Add the findings to the report. No rank exits before rank 0 has left the `with` block.
 
-        A launcher would otherwise end the job at the first exit code, before anything is printed.
+        Otherwise the launcher would end the job at the first failing exit, before rank 0 printed.
         """
-        with self._world.world:
+        with world_of(self._world):
             self._compare_hosts()
             rows = list(map(dataclasses.asdict, self._hosts))
             self._own["allocation"] = {"hosts": rows, "all_reduce": self._checks}
@@ -78,11 +78,11 @@ class Allocation:
         usable = {row["name"]: row["device_types"] for row in own["backends"] if row["available"]}
         host = Host("", [], own["versions"], own["devices"], usable)
         offer = Findings(own["problems"], own["warnings"], [host])
-        found = self._gather("comparing the hosts", offer, _sum_up)
+        found = self._gather("comparing the hosts", offer, _merge_hosts)
         self._hosts, own["problems"], own["warnings"] = found.hosts, found.problems, found.warnings
 
     def _check(self, backend: str, kind: str) -> None:
-        """Over all ranks, or, for a backend that does not reach across hosts, within each host."""
+        """Check an all_reduce on all ranks, or on each host if the backend cannot span hosts."""
         rank, scope, own = self._world.rank, "all ranks", Findings()
         try:
             try:
@@ -94,7 +94,8 @@ class Allocation:
                 members = next(host.ranks for host in self._hosts if rank in host.ranks)
                 comm = self._connect(members, backend, kind)
             pattern = torch.arange(2**18, device=self._world.device_for(kind)) % 251
-            comm.all_reduce(total := pattern + comm.rank)
+            total = pattern + comm.rank
+            comm.all_reduce(total)
             if not torch.equal(total, pattern * comm.size + sum(range(comm.size))):
                 own.problems.append("it gave a wrong sum")
         except meshcore.BackendUnavailableError as error:  # A job would take the next backend.
@@ -118,12 +119,12 @@ class Allocation:
         rank, device = self._world.rank, self._world.device_for(kind)
         own = Findings(gigaflops={rank: speed.gigaflops(device)})
         spanning = [c for c in self._checks if c["ok"] and c["over"] == "all ranks"]
-        carrier = next((c["backend"] for c in spanning if c["device"] == kind), None)
-        if carrier is None:
+        backend = next((c["backend"] for c in spanning if c["device"] == kind), None)
+        if backend is None:
             self._own["problems"].append(f"No backend connects all the ranks on {kind!r}.")
         # With two hosts, one link says nothing about which end is slow.
         elif len(leaders) > 2 and rank in leaders:
-            own.link_gb_per_s[rank] = speed.best_link(self._connect(leaders, carrier, kind), device)
+            own.link_gb_per_s[rank] = speed.best_link(self._connect(leaders, backend, kind), device)
         found = self._gather("measuring", own, _all_speeds)
         for row in rows:
             row["gigaflops"] = min(found.gigaflops[rank] for rank in row["ranks"])
@@ -136,34 +137,37 @@ class Allocation:
                 ]
 
 
-def _sum_up(proposals: list[Proposal[Findings]]) -> Findings:
+def _merge_hosts(proposals: list[Proposal[Findings]]) -> Findings:
     hosts: dict[str, Host] = {}
     for proposal in proposals:
         process, (host,) = proposal.process, proposal.offer.hosts
         named = dataclasses.replace(host, name=process.host, ranks=[])
         hosts.setdefault(process.host_id, named).ranks.append(process.rank)
 
-    def said(kind: str) -> list[str]:
+    def by_host(kind: str) -> list[str]:
         claims = ((text, p.process) for p in proposals for text in getattr(p.offer, kind))
-        return [f"On {name_hosts(who)}: {text}" for text, who in by_value(claims).items()]
+        return [f"On {format_hosts(who)}: {text}" for text, who in by_value(claims).items()]
 
     def differing(facts: Any) -> list[str]:
         claims = [Proposal(p.process, facts(p.offer.hosts[0]), None) for p in proposals]
-        return [
-            f"{topic} differ: {'; '.join(sides)}."
-            for topic, values in differences(claims).items()
-            for sides in [(f"{value} on {name_hosts(who)}" for value, who in values.items())]
-        ]
+        lines = []
+        for topic, values in differences(claims).items():
+            sides = (f"{value} on {format_hosts(who)}" for value, who in values.items())
+            lines.append(f"{topic} differ: {'; '.join(sides)}.")
+        return lines
 
     return Findings(
-        said("problems") + differing(_essentials),
-        said("warnings") + differing(_versions),
+        by_host("problems") + differing(_essentials),
+        by_host("warnings") + differing(_versions),
         list(hosts.values()),
     )
 
 
 def _essentials(host: Host) -> dict[str, str]:
-    return {"The usable backends": listed(host.usable), "The device types": host.devices["type"]}
+    return {
+        "The usable backends": format_list(host.usable),
+        "The device types": host.devices["type"],
+    }
 
 
 def _versions(host: Host) -> dict[str, str]:
@@ -171,7 +175,7 @@ def _versions(host: Host) -> dict[str, str]:
 
 
 def _first_failure(proposals: list[Proposal[Findings]]) -> Findings:
-    where = name_ranks(p.process.rank for p in proposals if p.offer.problems or p.offer.warnings)
+    where = format_ranks(p.process.rank for p in proposals if p.offer.problems or p.offer.warnings)
     problems = [f"on {where}: {text}" for p in proposals for text in p.offer.problems]
     warnings = [f"on {where}: {text}" for p in proposals for text in p.offer.warnings]
     return Findings(problems[:1], [] if problems else warnings[:1])

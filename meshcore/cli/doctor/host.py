@@ -1,4 +1,4 @@
-"""What one process can find out by itself. This module does not import torch."""
+"""Checks one host, without contacting other ranks. This module does not import torch."""
 
 import contextlib
 import dataclasses
@@ -16,10 +16,10 @@ from meshcore._launch.detect import variables_read
 from meshcore._util import settings
 from meshcore.cli.doctor import probe
 
-#: JSON. `problems` would stop a job, and `warnings` would not.
+#: The report, as JSON values. `problems` would stop a job, and `warnings` would not.
 Report = dict[str, Any]
 
-_SETTINGS = ("MESHCORE_TIMEOUT", "MESHCORE_CHECK")
+_SETTINGS = ("MESHCORE_TIMEOUT", "MESHCORE_CHECK", "MESHCORE_WATCH")
 _OLDEST_TORCH = (2, 11)
 
 
@@ -44,13 +44,13 @@ def examine() -> Report:
         "problems": [f"{failure}. Reinstall what it names, for this machine."] if failure else [],
         "warnings": [],
     }
-    if "plugins" in answers:  # Finding the launcher loads them here too.
+    if "plugins" in answers:  # They loaded safely in the child, so this process may load them too.
         names = [*variables_read(), *_SETTINGS, *answers["plugins"]]
         report["variables"] = {name: os.environ[name] for name in names if name in os.environ}
-        with _noting(report):
+        with _recording_problems(report):
             report["launch"] = dataclasses.asdict(meshcore.detect_launch())
-    for read in (lambda: settings.timeout_or_default(None), settings.checks_collectives):
-        with _noting(report):
+    for read in (lambda: settings.requested_timeout(None), settings.checks_collectives):
+        with _recording_problems(report):
             read()
     if torch and tuple(map(int, torch["version"].split(".")[:2])) < _OLDEST_TORCH:
         report["problems"].append(f"torch {torch['version']} is too old. Install 2.11 or later.")
@@ -59,24 +59,24 @@ def examine() -> Report:
             "This torch was built without torch.distributed. Install a wheel."
         )
     if not failure:
-        _judge_backends(report)
+        _check_backends(report)
     return report
 
 
 @contextlib.contextmanager
-def _noting(report: Report) -> Iterator[None]:
+def _recording_problems(report: Report) -> Iterator[None]:
     try:
         yield
     except meshcore.MeshcoreError as error:
         report["problems"].append(str(error))
 
 
-def _judge_backends(report: Report) -> None:
+def _check_backends(report: Report) -> None:
     kind = report["devices"]["type"]
     serving = {row["name"] for row in report["backends"] if kind in row["device_types"]}
     if not serving - {"local"}:
         report["problems"].append(
-            f"No backend can connect several ranks on {kind!r}. See the cure beside each."
+            f"No backend can connect several ranks on {kind!r}. See each backend's reason."
         )
     elif serving <= {"local", "shm"}:
         report["warnings"].append("Only 'shm' is usable, so a job must stay on one host.")
@@ -86,7 +86,7 @@ def _judge_backends(report: Report) -> None:
 
 
 def _interfaces() -> dict[str, list[str]]:
-    """The addresses of those that are up."""
+    """The addresses of the interfaces that are up."""
     up = {name for name, status in psutil.net_if_stats().items() if status.isup}
     found = {
         name: [

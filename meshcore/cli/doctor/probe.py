@@ -1,4 +1,4 @@
-"""The questions that need plugins or torch. They run in a process of their own, which may crash."""
+"""The checks that import plugins or torch. They run in a child process, because they may crash."""
 
 import gc
 import json
@@ -13,22 +13,22 @@ from typing import Any
 import meshcore
 from meshcore._plugins import catalog
 from meshcore._plugins.registry import registry
-from meshcore._util.wording import name_error
+from meshcore._util.formatting import format_error
 
-_PATIENCE = 180
+_TIMEOUT = 180
 
 
 def ask() -> tuple[dict[str, Any], str | None]:
-    """The answers by topic, and why the rest are missing."""
+    """Returns the child's results by topic and, if some are missing, the reason."""
     with tempfile.TemporaryDirectory(prefix="meshcore-doctor-") as folder:
         path = Path(folder, "answers")
         path.touch()
         command = [sys.executable, "-X", "faulthandler", "-m", __name__, str(path)]
         try:
-            ended = subprocess.run(command, capture_output=True, timeout=_PATIENCE)
+            ended = subprocess.run(command, capture_output=True, timeout=_TIMEOUT)
             failure = _explain(ended.returncode, ended.stderr.decode(errors="replace"))
         except subprocess.TimeoutExpired:
-            failure = f"it hung for {_PATIENCE} s"
+            failure = f"it hung for {_TIMEOUT} s"
         answers = dict(map(json.loads, path.read_text().splitlines()))
     if missing := [doing for topic, (doing, _) in TOPICS.items() if topic not in answers]:
         return answers, f"{missing[0]} failed: {failure}"
@@ -40,7 +40,8 @@ def _explain(code: int, log: str) -> str:
     if code < 0:
         crash = log.rpartition("Fatal Python error")[2].splitlines()
         places = [line.strip() for line in crash if line.startswith('  File "/')]
-        return f"signal {-code} ended the process" + "".join(f", at {at}" for at in places[:1])
+        where = f", at {places[0]}" if places else ""
+        return f"signal {-code} ended the process{where}"
     return lines[-1] if lines else f"the process ended with code {code}"
 
 
@@ -85,7 +86,7 @@ def _backends() -> list[dict[str, Any]]:
 
 
 def _is_alone() -> bool:
-    """Under a launcher, every rank trying the first device would crowd it."""
+    """Backends are tried only without a launcher, or all ranks would use the first device."""
     try:
         return meshcore.detect_launch(os.environ).world_size == 1
     except meshcore.LaunchError:
@@ -100,7 +101,7 @@ def _try_alone(name: str, device_type: str) -> str | None:
             mesh = meshcore.init_device_mesh(device_type, (1,), backend=name, world=world)
             mesh.comm().all_reduce(torch.ones(1, device=mesh.device))
     except Exception as error:
-        return str(error) if isinstance(error, meshcore.MeshcoreError) else name_error(error)
+        return str(error) if isinstance(error, meshcore.MeshcoreError) else format_error(error)
     return None
 
 
@@ -119,7 +120,7 @@ TOPICS: dict[str, tuple[str, Callable[[], object]]] = {
 }
 
 if __name__ == "__main__":
-    gc.disable()  # It costs a third of importing torch, and this process is short-lived.
+    gc.disable()  # Collection takes a third of torch's import, and this process is brief.
     for topic, (_, answer) in TOPICS.items():
         line = json.dumps([topic, answer()])
         with open(sys.argv[1], "a") as answers:

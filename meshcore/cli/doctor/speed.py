@@ -1,4 +1,4 @@
-"""Finding hosts that compute, or that send, much more slowly than the rest."""
+"""Finds hosts that compute or send much more slowly than the rest."""
 
 import statistics
 import time
@@ -14,7 +14,7 @@ _MESSAGE_BYTES = 4 * 2**20
 
 
 def gigaflops(device: torch.device) -> float:
-    """Over a stretch of time, so that a rank whose core or device is shared shows."""
+    """Averaged over half a second, so that a rank that shares its core or device looks slow."""
     side = 256 if device.type == "cpu" else 4096
     torch.set_num_threads(1)
     matrix = torch.ones(side, side, device=device)
@@ -27,7 +27,7 @@ def gigaflops(device: torch.device) -> float:
 
 
 def best_link(ring: Communicator, device: torch.device) -> float:
-    """GB/s to the faster of two neighbours. A slow host has two slow links, and they only one."""
+    """GB/s to the faster of two neighbours, so that only a slow host gets a low figure."""
     t, speeds = torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8, device=device), []
     links = [(ring.rank - 1) % ring.size, ring.rank]  # Link i joins members i and i + 1.
     for link in sorted(links, key=lambda link: (link % 2, link)):
@@ -43,6 +43,6 @@ def best_link(ring: Communicator, device: torch.device) -> float:
 
 
 def stragglers(speeds: Mapping[str, float]) -> dict[str, float]:
-    """The slow hosts, each with how many times slower than the typical host it is."""
+    """The slow hosts, each with its slowdown relative to the median host."""
     typical = statistics.median_high(speeds.values())
     return {host: typical / own for host, own in speeds.items() if own * _MUCH_SLOWER < typical}

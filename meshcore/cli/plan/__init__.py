@@ -1,4 +1,4 @@
-"""Show how a mesh would fall on hosts. It needs no cluster, and no torch.
+"""Show how a mesh maps to hosts. It needs no cluster, and no torch.
 
 examples:
   meshcore plan dp=-1 tp=8 --world-size 64 --ranks-per-host 8
@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
     if options.svg:
         options.svg.write_text(picture.draw(placement, _title(placement)), encoding="utf-8")
     if options.json:
-        # Piece by piece: as one string, a group of 2^24 ranks would take gigabytes.
+        # Stream the output. As one string, a group of 2^24 ranks would take gigabytes.
         json.dump(_report(placement, options.rank), sys.stdout, indent=2, default=list)
         print()
         return 0
@@ -85,13 +85,13 @@ def _read_layout(text: str, world_size: int | None) -> Layout:
     return Layout(shapes.fit_shape(shape, world_size or prod(shape), "the world"), names)
 
 
-def _spell(dimensions: list[Dimension]) -> str:
+def _format_sizes(dimensions: list[Dimension]) -> str:
     return " ".join(f"{dim.name}={dim.size}" for dim in dimensions)
 
 
 def _title(placement: Placement) -> str:
     ranks, hosts = counted(placement.world_size, "rank"), counted(placement.hosts, "host")
-    return f"{_spell(placement.dimensions)}: {ranks} on {hosts}"
+    return f"{_format_sizes(placement.dimensions)}: {ranks} on {hosts}"
 
 
 def _warning(placement: Placement) -> str | None:
@@ -102,7 +102,7 @@ def _warning(placement: Placement) -> str | None:
     resize = f"{fault} Give it a size that divides {placement.ranks_per_host}"
     if order := placement.better_order():
         busier = f"{order[-1].name} carries more traffic than {inner.name}"
-        return f"{resize}, or if {busier}, use this order:\n  {_spell(order)}"
+        return f"{resize}, or if {busier}, use this order:\n  {_format_sizes(order)}"
     return f"{resize}: no other order helps."
 
 
@@ -155,14 +155,15 @@ def _show_hosts(console: Console, placement: Placement) -> None:
         most = len(ranks) if whole else 8
         for rank in ranks[:most]:
             number = inner.number_of(rank)
-            gap = " | " if rank == inner.group(number)[0] else " "
-            line.append(gap * (rank != ranks[0]))
+            if rank != ranks[0]:
+                line.append(" | " if rank == inner.group(number)[0] else " ")
             line.append(f"{rank:{digits}}", _COLOURS[number % len(_COLOURS)])
-        line.append(f" .. {ranks[-1]}" * (len(ranks) > most))
+        if len(ranks) > most:
+            line.append(f" .. {ranks[-1]}")
         grid.add_row(f"host {host}", line)
     console.print(grid)
     if inner.size % placement.ranks_per_host and inner.size > 1:
-        console.print(f"Bars and colours set apart the groups of {inner.name}.", style="dim")
+        console.print(f"Bars and colours separate the groups of {inner.name}.", style="dim")
     console.print()
 
 
@@ -172,13 +173,15 @@ def _show_dimensions(console: Console, placement: Placement) -> None:
     for dim in placement.dimensions:
         shown = dim.groups if placement.world_size <= _SHOWN_WHOLE and dim.size > 1 else 1
         members = [f"{{{_name_group(dim.group(number))}}}" for number in range(shown)]
+        if shown < dim.groups:
+            members.append("...")
         crossing = dim.groups_across_hosts
         table.add_row(
             dim.name,
             f"{dim.size:,}",
             f"{dim.groups:,}",
             {0: "none", dim.groups: "all"}.get(crossing, f"{crossing:,}"),
-            " ".join(members + ["..."] * (shown < dim.groups)),
+            " ".join(members),
         )
     console.print(table)
 

@@ -1,32 +1,34 @@
 """An SVG with a panel for each dimension: a row for each host, and a colour for each group."""
 
 import colorsys
+import math
 from xml.etree import ElementTree
 
+from meshcore.cli._output import counted
 from meshcore.cli.plan.placement import Dimension, Placement
 
-_MOST_HOSTS, _MOST_RANKS_OF_A_HOST, _CELLS_IN_A_ROW = 16, 64, 16
+_MAX_HOSTS, _MAX_RANKS_OF_A_HOST, _CELLS_IN_A_ROW = 16, 64, 16
 _ROW, _MARGIN, _HEADING, _LABEL, _LETTER = 26, 20, 46, 64, 7.3
 _WIDEST = 1100
 _GOLDEN_TURN = 0.381966  # Neighbouring groups get hues that lie far apart.
 
 
 def draw(placement: Placement, title: str) -> str:
-    hosts = range(min(placement.hosts, _MOST_HOSTS))
-    rows = [
-        (host, ranks[start : start + _CELLS_IN_A_ROW], start == 0)
-        for host in hosts
-        for ranks in [placement.ranks_on(host)[:_MOST_RANKS_OF_A_HOST]]
-        for start in range(0, len(ranks), _CELLS_IN_A_ROW)
-    ]
-    if (shown := sum(len(ranks) for _, ranks, _ in rows)) < placement.world_size:
+    hosts = range(min(placement.hosts, _MAX_HOSTS))
+    rows = []
+    for host in hosts:
+        drawn = placement.ranks_on(host)[:_MAX_RANKS_OF_A_HOST]
+        for start in range(0, len(drawn), _CELLS_IN_A_ROW):
+            rows.append((host, drawn[start : start + _CELLS_IN_A_ROW], start == 0))
+    shown = sum(len(ranks) for _, ranks, _ in rows)
+    if shown < placement.world_size:
         title += f" ({shown} ranks are drawn)"
     cell = max(30, 8 * len(str(rows[-1][1][-1])) + 8)
     longest_heading = max(len(line) for dim in placement.dimensions for line in _heading(dim))
     width = round(max(_LABEL + cell * len(rows[0][1]), _LETTER * longest_heading)) + 2 * _MARGIN
     height = _HEADING + _ROW * len(rows) + _MARGIN
     across = min(max(_WIDEST // width, 1), len(placement.dimensions))
-    down = -(-len(placement.dimensions) // across)
+    down = math.ceil(len(placement.dimensions) / across)
     size = max(across * width, round(9 * len(title)) + 2 * _MARGIN), down * height + 2 * _MARGIN + 4
 
     svg = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg")
@@ -54,7 +56,7 @@ def draw(placement: Placement, title: str) -> str:
 def _heading(dim: Dimension) -> tuple[str, str]:
     crossing = {0: "each inside a host", dim.groups: "all across hosts"}
     return (
-        f"{dim.name}: {dim.groups:,} group{'s' * (dim.groups > 1)} of {dim.size:,}",
+        f"{dim.name}: {counted(dim.groups, 'group')} of {dim.size:,}",
         crossing.get(dim.groups_across_hosts, f"{dim.groups_across_hosts:,} across hosts"),
     )
 

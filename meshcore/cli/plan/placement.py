@@ -1,7 +1,7 @@
-"""How a layout falls on hosts that each take a run of consecutive ranks."""
+"""How a layout maps to hosts that each hold consecutive ranks."""
 
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 
 from meshcore._layout.layout import Layout
 
@@ -31,21 +31,21 @@ class Placement:
         self.layout = layout
         self.world_size = layout.size()
         self.ranks_per_host = min(ranks_per_host, self.world_size)
-        self.hosts = -(-self.world_size // self.ranks_per_host)
-        self.dimensions = [
-            Dimension(name, size, stride, self.world_size // size, self._crossings(size, stride))
-            for index, (name, size) in enumerate(zip(layout.names or (), layout.shape, strict=True))
-            for stride in [prod(layout.shape[index + 1 :])]
-        ]
+        self.hosts = ceil(self.world_size / self.ranks_per_host)
+        self.dimensions: list[Dimension] = []
+        for index, (name, size) in enumerate(zip(layout.names or (), layout.shape, strict=True)):
+            stride, groups = prod(layout.shape[index + 1 :]), self.world_size // size
+            crossings = self._crossings(size, stride)
+            self.dimensions.append(Dimension(name, size, stride, groups, crossings))
 
     @property
     def innermost(self) -> Dimension:
-        """The last dimension that communicates at all."""
+        """The last dimension whose size is more than 1."""
         return next((d for d in reversed(self.dimensions) if d.size > 1), self.dimensions[-1])
 
     @property
     def communicators(self) -> int:
-        """How many each rank opens, the world's included. Equal groups share one."""
+        """How many communicators each rank opens, including the world's. Equal groups share one."""
         return len({range(self.world_size), *(dim.group(0) for dim in self.dimensions)})
 
     def ranks_on(self, host: int) -> range:
@@ -66,11 +66,16 @@ class Placement:
         return [*(dim for dim in self.dimensions if dim is not last), last]
 
     def _crossings(self, size: int, stride: int) -> int:
-        """A group stays on a host if it starts among that host's first `room` ranks."""
+        """How many groups cross hosts.
+
+        A group stays on one host if its first rank is among that host's first `room` ranks.
+        """
         per_host = self.ranks_per_host
         room = per_host - (size - 1) * stride
-        if size == 1 or room <= 0:
-            return 0 if size == 1 else self.world_size // size
+        if size == 1:
+            return 0
+        if room <= 0:
+            return self.world_size // size
 
         def staying_before(rank: int) -> int:
             return rank // per_host * room + min(rank % per_host, room)

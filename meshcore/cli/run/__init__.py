@@ -1,7 +1,7 @@
 """Run a script in this process, with the watchdog on.
 
-It is a wrapper under any launcher, and starts no ranks. A script that was written for torchrun
-also runs under srun and mpirun this way.
+It is a wrapper under any launcher, and starts no ranks. Ranks that the script starts are watched.
+A script that was written for torchrun also runs under srun and mpirun this way.
 
 examples:
   torchrun --nproc-per-node 8 -m meshcore run train.py --lr 3e-4
@@ -11,54 +11,59 @@ examples:
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
 
-from meshcore._watchdog.settings import Settings
-from meshcore.cli.run import script
-from meshcore.cli.run.import_hook import after_import
+from meshcore._watchdog import report
+from meshcore._watchdog.settings import RUN_VARIABLE, Settings
 from meshcore.cli.run.variables import torchrun_variables
 from meshcore.errors import MeshError
-
-_FLAGS = ("--warn-after", "--abort-after", "--report")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGUMENT ...]"
-    warn, abort, report = _FLAGS
-    parser.add_argument(warn, metavar="S", help="explain a wait of this many seconds (default: 30)")
-    parser.add_argument(abort, metavar="S", help="end the job when a wait has lasted this long")
-    parser.add_argument(report, metavar="FILE", help="add a line of JSON to it for each fault")
+    add = parser.add_argument
+    add("--warn-after", metavar="S", help="explain a wait of this many seconds (default: 30)")
+    add("--abort-after", metavar="S", help="end the job when a wait has lasted this long")
+    add("--abort-grace", metavar="S", help="how long an abort waits for on_fault (default: 60)")
+    add("--report", metavar="FILE", help="append a line of JSON for each fault")
+    add("--metrics", metavar="FILE", help="keep a file of Prometheus metrics up to date")
 
 
 def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our options, and the script with its own, which argparse would read too."""
+    """Separate meshcore's options from the script and its own, which argparse must not see."""
     count = 0
-    while count < len(arguments) and (word := arguments[count]).startswith(("--", "-h")):
+    while count < len(arguments) and arguments[count].startswith(("--", "-h")):
+        word = arguments[count]
         if word == "--":
             return list(arguments[:count]), list(arguments[count + 1 :])
         count += 1 if "=" in word or word in ("-h", "--help") else 2
     return list(arguments[:count]), list(arguments[count:])
 
 
-def run(options: argparse.Namespace) -> Callable[[], int]:
-    """Returns what runs the script, whose exceptions are not the command's."""
-    given = options.warn_after, options.abort_after, options.report
-    settings = Settings.from_environment().overridden(*given, _FLAGS)
-    if options.program in ([], ["-m"]):
+def _as_flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
+def run(options: argparse.Namespace) -> NoReturn:
+    """Replace this process with the script, so that it runs exactly as under `python`."""
+    settings = Settings.from_environment().overridden(vars(options), _as_flag)
+    program = options.program
+    if program in ([], ["-m"]):
         raise MeshError("Name a script, or a module after -m.")
-    program = script.find(options.program)
-    os.environ.update(torchrun_variables())
-    # The script may set variables that torch reads as it is imported, so we must not be first.
-    after_import("torch", partial(_start, settings))
-    return partial(script.execute, program)
-
-
-def _start(settings: Settings) -> None:
-    from meshcore._torch.compat import has_distributed
-    from meshcore._watchdog.watch import watch_with
-    from meshcore._world.torch_backends import register_with_torch
-
-    if has_distributed():
-        register_with_torch()
-    watch_with(settings)
+    if not (program[0].startswith("-m") or os.path.exists(program[0])):
+        raise MeshError(
+            f"There is no script {program[0]!r}. "
+            "Name the script itself, with no 'python' before it."
+        )
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        report.print_message(
+            "TORCH_DEVICE_BACKEND_AUTOLOAD keeps the watchdog from starting. Unset it, or call "
+            "meshcore.watch() in the script."
+        )
+    variables = torchrun_variables() | settings.as_environment() | {RUN_VARIABLE: str(os.getpid())}
+    # Keep the interpreter's own options, such as the -u that torchrun passes.
+    flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    flags = flags[:-1] if flags[-1:] == ["-m"] else flags
+    os.execve(sys.executable, [sys.executable, *flags, *program], os.environ | variables)

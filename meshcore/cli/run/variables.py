@@ -9,11 +9,13 @@ _NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR",
 
 
 def torchrun_variables() -> dict[str, str]:
-    """Those that are missing, as far as the launcher knows them."""
+    """The variables that are not set yet, and whose values the launcher knows."""
     missing = [name for name in _NAMES if os.environ.get(name, "").strip() in ("", "-1")]
     if not missing:
         return {}
     launch = detect_launch()
+    if launch.launcher == "none":  # A script may start its own ranks if these are unset.
+        return {}
     values = (
         launch.rank,
         launch.rank if launch.local_rank is None and launch.one_host else launch.local_rank,

@@ -1,4 +1,4 @@
-"""Connecting `ProcessGroupGloo`, and what it gets right by itself."""
+"""`GlooBackend` and its options."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ _ABORT_TAG = 0x6D657368
 @dataclass(frozen=True, kw_only=True)
 class GlooOptions(Options):
     #: Network interfaces, in the syntax of NCCL_SOCKET_IFNAME: "eth0", "ib,eth", "=eth1" or
-    #: "^lo,docker". None takes GLOO_SOCKET_IFNAME, else the interface that reaches the master.
+    #: "^lo,docker". The default is GLOO_SOCKET_IFNAME, or the interface that reaches the master.
     interface: str | None = None
-    #: How many of the group's collectives can run at once. None gives two for each interface.
+    #: How many of the group's collectives can run at once. The default is two for each interface.
     threads: int | None = None
 
     def __post_init__(self) -> None:
@@ -52,7 +52,7 @@ class GlooBackend(NativeBackend):
     options_class = GlooOptions
     shares_devices = True
     variables = ("GLOO_SOCKET_IFNAME",)
-    # A send or receive whose wait expires closes every connection of the group.
+    # Not sends and receives: when a wait for one times out, Gloo closes all the connections.
     pollable_operations = frozenset(
         (
             *("barrier", "broadcast", "all_reduce", "reduce", "all_gather", "reduce_scatter"),
@@ -89,7 +89,7 @@ class GlooBackend(NativeBackend):
         return gloo(spec.store, spec.rank, spec.size, options)
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        # Its reduce_scatter is an all_reduce too, but with a wait that cannot be interrupted.
+        # Gloo's reduce_scatter is an all_reduce too, but its wait cannot be interrupted.
         if operation == "reduce_scatter" or op == "avg":
             return False
         return str(dtype) in _INTEGERS + _FLOATS
@@ -103,9 +103,8 @@ class GlooBackend(NativeBackend):
             for peer in peers:
                 try:
                     token = torch.empty(1, device="cpu")
-                    native.recv([token], peer, _ABORT_TAG + interface).wait(
-                        timedelta(milliseconds=1)
-                    )
+                    receive = native.recv([token], peer, _ABORT_TAG + interface)
+                    receive.wait(timedelta(milliseconds=1))
                 except RuntimeError as error:
-                    if "Timed out" in str(error):  # Otherwise only this peer's was closed.
+                    if "Timed out" in str(error):  # Any other error concerns only this peer.
                         break

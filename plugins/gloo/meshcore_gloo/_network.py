@@ -1,6 +1,6 @@
-"""Which address Gloo listens on.
+"""Chooses the address that Gloo listens on.
 
-Left alone, Gloo advertises whatever the host's name resolves to. That needs DNS, and on Debian it
+By default Gloo advertises whatever the host's name resolves to. That needs DNS, and on Debian it
 gives 127.0.1.1, which no other host can reach.
 """
 
@@ -29,19 +29,20 @@ def choose_endpoints(spec: GroupSpec, interface: str | None) -> list[dict[str, s
         addresses = [_route_to(spec.master_addr) if spec.master_addr else _own_address()]
     spec.store.set(f"addresses/{spec.ranks[spec.rank]}", " ".join(addresses))
     if pattern or not spec.one_host:
-        addresses = _settle(spec, addresses, may_reroute=not pattern)
+        addresses = _check_with_members(spec, addresses, may_reroute=not pattern)
     return [{"hostname": address} for address in addresses]
 
 
 def match_interfaces(pattern: str, setting: str) -> list[str]:
     """The interfaces that NCCL's syntax selects: prefixes, `=` for exact names, `^` to exclude.
 
-    Each listed name gives one interface, and an exclusion gives one in all.
+    Each listed name selects one interface. An exclusion selects the first that remains.
     """
     present = list(_interfaces())
-    pattern = pattern.replace(" ", "")
-    excluding, exact = pattern.startswith("^"), pattern.lstrip("^").startswith("=")
-    names = [name for name in pattern.lstrip("^=").split(",") if name]
+    pattern = pattern.strip()
+    excluding, exact = pattern.startswith("^"), pattern.lstrip("^ ").startswith("=")
+    # On Windows, a name may have spaces inside it.
+    names = [name.strip() for name in pattern.lstrip("^= ").split(",") if name.strip()]
 
     def matching(name: str) -> list[str]:
         longer = [] if exact else [found for found in present if found.startswith(name)]
@@ -90,40 +91,40 @@ def _route_to(host: str) -> str:
 
 
 def _own_address() -> str:
-    """With no master to aim at, the first interface that other hosts might reach."""
+    """Without a master address, take the first interface that other hosts might reach."""
     return min(_interfaces().values(), key=_is_loopback)
 
 
-def _settle(spec: GroupSpec, addresses: list[str], *, may_reroute: bool) -> list[str]:
-    """Compare addresses with the other members, where Gloo would fail obscurely or hang."""
+def _check_with_members(spec: GroupSpec, addresses: list[str], *, may_reroute: bool) -> list[str]:
+    """Check that the members' addresses are compatible. Gloo would fail obscurely, or hang."""
     keys = [f"addresses/{rank}" for rank in spec.ranks]
     spec.store.wait(keys, spec.timeout)
-    offered = dict(
-        zip(spec.ranks, (v.decode().split() for v in spec.store.multi_get(keys)), strict=True)
-    )
-    outward = {rank: found for rank, found in offered.items() if not _is_loopback(found[0])}
-    _require_alike(offered, "numbers of interfaces", lambda found: f"{len(found)}")
-    _require_alike(outward, "IP families", lambda found: "IPv6" if ":" in found[0] else "IPv4")
-    if may_reroute and outward and _is_loopback(addresses[0]):
-        # This is the master's own host: face the way that the others come from.
-        return [_route_to(next(iter(outward.values()))[0])]
+    values = zip(spec.ranks, spec.store.multi_get(keys), strict=True)
+    offered = {rank: value.decode().split() for rank, value in values}
+    routable = {rank: found for rank, found in offered.items() if not _is_loopback(found[0])}
+    _require_same(offered, "numbers of interfaces", lambda found: f"{len(found)}")
+    _require_same(routable, "IP families", lambda found: "IPv6" if ":" in found[0] else "IPv4")
+    if may_reroute and routable and _is_loopback(addresses[0]):
+        # This is the master's own host, so use the interface that reaches the other members.
+        return [_route_to(next(iter(routable.values()))[0])]
     return addresses
 
 
-def _require_alike(
+def _require_same(
     offered: dict[int, list[str]], topic: str, kind_of: Callable[[list[str]], str]
 ) -> None:
-    camps: dict[str, list[int]] = {}
+    ranks_by_kind: dict[str, list[int]] = {}
     for rank, addresses in offered.items():
-        camps.setdefault(kind_of(addresses), []).append(rank)
-    if len(camps) > 1:
-        ordered = sorted(camps.items(), key=lambda camp: -len(camp[1]))
+        ranks_by_kind.setdefault(kind_of(addresses), []).append(rank)
+    if len(ranks_by_kind) > 1:
+        ordered = sorted(ranks_by_kind.items(), key=lambda item: -len(item[1]))
         examples = "; ".join(
             f"rank {ranks[0]} has {kind} ({', '.join(offered[ranks[0]])})"
             for kind, ranks in ordered
         )
         raise CommError(
             f"Gloo cannot connect ranks with different {topic}: {examples}. Give every rank a "
-            "MASTER_ADDR of one family, or a GLOO_SOCKET_IFNAME that selects alike on each host.",
+            "MASTER_ADDR of one family, or a GLOO_SOCKET_IFNAME that selects the same kinds of "
+            "interface on each host.",
             ranks=[rank for _, ranks in ordered[1:] for rank in ranks],
         )

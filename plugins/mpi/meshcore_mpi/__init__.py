@@ -2,7 +2,7 @@
 
 import meshcore
 from meshcore_mpi._backend import MpiBackend
-from meshcore_mpi._master import MasterByMpi
+from meshcore_mpi._launcher import MasterByMpi
 
 __all__ = ["MpiBackend"]
 

@@ -1,14 +1,14 @@
-"""Making an MPI communicator from a group's members alone."""
+"""`MpiBackend`. Only a group's members take part in making its MPI communicator."""
 
 import os
-import shlex
-import shutil
+import sys
 from collections.abc import Sequence
 
 from meshcore import Backend, BackendUnavailableError, GroupSpec, Transport
-from meshcore_mpi import _runtime
 
-# Open MPI 4 and 5 refuse by default what a test on one small machine or in a container needs.
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID")
+
+# By default, Open MPI 4 and 5 do not run as root, or with more ranks than cores.
 _FOR_CHECKS = (
     "OMPI_MCA_rmaps_base_oversubscribe=1",
     "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
@@ -25,11 +25,16 @@ class MpiBackend(Backend):
     variables = ("MPI4PY_LIBMPI",)
 
     def unavailable_reason(self) -> str | None:
-        if not _runtime.under_mpi_launcher():
+        started_by_mpi = any(name in os.environ for name in _RANK_VARIABLES)
+        # torchrun's workers inherit the variables of the one MPI rank that runs torchrun.
+        if not started_by_mpi or "TORCHELASTIC_RUN_ID" in os.environ:
             return "no MPI launcher started this process. Run it with mpiexec, or srun --mpi=pmix"
         return None
 
     def launcher_command(self, ranks: int) -> Sequence[str]:
+        import shlex
+        import shutil
+
         mpiexec = shlex.split(os.environ.get("MESHCORE_MPIEXEC", "")) or ["mpiexec"]
         if shutil.which(mpiexec[0]) is None:
             raise BackendUnavailableError(
@@ -38,16 +43,22 @@ class MpiBackend(Backend):
         return ["env", *_FOR_CHECKS, *mpiexec, "-n", str(ranks)]
 
     def start(self) -> None:
+        from meshcore_mpi import _runtime
+
         _runtime.start()
 
     def exit_failing(self, code: int) -> None:
-        _runtime.abort_at_exit(code)
+        if "mpi4py.MPI" in sys.modules:
+            from meshcore_mpi import _runtime
+
+            _runtime.abort_at_exit(code)
 
     def connect(self, spec: GroupSpec) -> Transport:
+        from meshcore_mpi import _runtime
         from meshcore_mpi._transport import MpiTransport
 
         world = _runtime.start().COMM_WORLD
-        # meshcore's ranks are not MPI's after placement="host", or in a world made by hand.
+        # meshcore's ranks differ from MPI's after placement="host", or in a `World` of the user's.
         keys = [f"mpi_rank/{member}" for member in range(spec.size)]
         spec.store.set(keys[spec.rank], str(world.rank))
         spec.store.wait(keys, spec.timeout)

@@ -1,8 +1,8 @@
-"""The commonest collectives on raw memory, in as few steps as possible.
+"""The most common collectives on raw addresses, in as few Python steps as possible.
 
-A large message empties the caches, and each line of Python then costs a microsecond. Each form
+A large message evicts the caches, and each line of Python then costs a microsecond. Each function
 makes the same MPI calls as the transport's method, which another member may be using. Polled calls
-are left to that method: one that is given up goes on writing, so its tensor must be kept alive.
+are left to that method: MPI keeps writing after one times out, so its tensor must be kept alive.
 """
 
 import threading
@@ -31,7 +31,7 @@ def all_reduce(
             run(blocking, (in_place, message, how), timeout)
         elif nbytes > PIECE:
             raise NotImplementedError
-        else:  # Losses and norms are reduced so often that a copy pays.
+        else:  # Small reductions, as of losses and norms, are common enough to be worth a copy.
             copy = bytearray(memory := view(address, nbytes))
             complete(comm.Iallreduce(in_place, (copy, datatype), how), timeout, closed, copy)
             memory[:] = copy

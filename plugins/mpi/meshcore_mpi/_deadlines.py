@@ -9,12 +9,12 @@ from mpi4py import MPI
 
 
 class Watched(Protocol):
-    passed: object
+    current_call: object
     timeout: float
 
 
 class Monitor:
-    """Its thread runs while any communicator is open."""
+    """Checks the deadlines on a thread, which runs while any communicator is open."""
 
     def __init__(self) -> None:
         self._gates: set[Watched] = set()
@@ -39,19 +39,20 @@ class Monitor:
                 self._thread = None
 
     def _run(self) -> None:
-        """A call's time runs from when this first sees it, which spares the call the clock."""
+        """A call's timeout starts when this thread first sees it, so the call reads no clock."""
         seen: dict[Watched, tuple[object, float]] = {}
         while not self._stopping.wait(0.5):
             before, seen, now = seen, {}, time.monotonic()
             for gate in list(self._gates):
-                if (call := gate.passed) is not None:
+                call = gate.current_call
+                if call is not None:
                     same = gate in before and before[gate][0] is call
                     seen[gate] = before[gate] if same else (call, now + gate.timeout)
             if any(due < now for _, due in seen.values()):
                 logging.getLogger("meshcore").error(
                     "MPI rank %d: a collective that all members had entered outlasted its timeout, "
-                    "so a member froze in it or the network failed. MPI cannot leave it: aborting "
-                    "the job.",
+                    "so a member froze in it or the network failed. MPI cannot cancel the call, "
+                    "so the job is aborted.",
                     MPI.COMM_WORLD.rank,
                 )
                 MPI.COMM_WORLD.Abort(1)

@@ -1,4 +1,4 @@
-"""Describing tensors' memory to MPI, whose counts have 32 bits."""
+"""Describes tensors' memory to MPI, whose counts have only 32 bits."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -8,7 +8,7 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-# Narrower types are widened by meshcore: Open MPI's vector code saturates where it should wrap.
+# meshcore widens narrower types, because Open MPI's vector code saturates where it should wrap.
 TYPES = {
     torch.int32: MPI.INT32_T,
     torch.int64: MPI.INT64_T,
@@ -24,7 +24,7 @@ OPS = {
     "bor": MPI.BOR,
     "bxor": MPI.BXOR,
 }
-#: Larger tensors go in pieces of this many bytes.
+#: Larger tensors are sent in pieces of this many bytes.
 PIECE = 2**30
 
 #: Where each member's part of a tensor lies: their lengths, and their offsets, in bytes.
@@ -57,12 +57,13 @@ def in_parts(t: Tensor | None, parts: Parts, made: list[Any]) -> Any:
     memory = raw(t)[0] or MPI.BOTTOM
     if t is None or t.nbytes <= PIECE:
         return [memory, lengths, offsets, [MPI.BYTE] * len(lengths)]
-    made.extend(types := list(map(_as_datatype, lengths, offsets)))
+    types = list(map(_as_datatype, lengths, offsets))
+    made.extend(types)
     return [memory, [min(length, 1) for length in lengths], [0] * len(lengths), types]
 
 
 def _as_datatype(length: int, offset: int) -> Any:
-    """A part as one element, so that neither its offset nor its length needs 32 bits."""
+    """Describe a part as a single element, so that its offset and length may exceed 32 bits."""
     starts = range(offset, offset + length, PIECE)
     lengths = [min(PIECE, offset + length - start) for start in starts]
     return MPI.BYTE.Create_hindexed(lengths, list(starts)).Commit()

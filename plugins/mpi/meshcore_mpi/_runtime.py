@@ -1,24 +1,17 @@
-"""Starting MPI once, and ending it without turning a crash into a hang."""
+"""Starts MPI once, and keeps its finalization from turning a crash into a hang."""
 
 import atexit
 import functools
 import os
-import sys
 from typing import Any
 
 from meshcore import BackendUnavailableError
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID")
+
 
 #: Requests that timed out, with their buffers. MPI cannot cancel a collective, and may still write.
 abandoned: list[object] = []
-
-
-def under_mpi_launcher() -> bool:
-    # torchrun's workers inherit the variables of the one MPI rank that torchrun itself is.
-    started_by_mpi = any(name in os.environ for name in _RANK_VARIABLES)
-    return started_by_mpi and "TORCHELASTIC_RUN_ID" not in os.environ
 
 
 @functools.cache
@@ -44,18 +37,17 @@ def start() -> Any:
             "MPI runs without MPI_THREAD_MULTIPLE, which asynchronous operations need. "
             "Leave mpi4py.rc.thread_level at 'multiple', or use a build that has it."
         )
-    atexit.register(_abort_if_out_of_step)
+    atexit.register(_abort_if_requests_are_pending)
     return MPI
 
 
 def abort_at_exit(code: int) -> None:
-    """MPI_Finalize waits for all ranks, which after a failure may never come."""
-    if "mpi4py.MPI" in sys.modules:
-        from mpi4py.run import set_abort_status
+    """Call MPI_Abort at exit. MPI_Finalize would wait for ranks that may never call it."""
+    from mpi4py.run import set_abort_status
 
-        set_abort_status(code)
+    set_abort_status(code)
 
 
-def _abort_if_out_of_step() -> None:
-    if abandoned or hasattr(sys, "last_value"):
+def _abort_if_requests_are_pending() -> None:
+    if abandoned:
         abort_at_exit(1)

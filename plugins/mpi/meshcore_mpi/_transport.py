@@ -1,4 +1,4 @@
-"""MPI's own collectives, on tensors' own memory."""
+"""`MpiTransport`: MPI's collectives, directly on the tensors' memory."""
 
 import threading
 from typing import Any
@@ -25,6 +25,8 @@ from meshcore_mpi._waiting import complete
 
 
 class MpiTransport(Transport):
+    operations_by_address = frozenset({"all_reduce", "broadcast", "all_gather"})
+
     def __init__(self, comm: Any) -> None:
         comm.Set_errhandler(MPI.ERRORS_RETURN)
         self._comm = comm
@@ -34,7 +36,7 @@ class MpiTransport(Transport):
         self._gate = Gate(comm, self._closed)
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
-        # MPI does not say whether NaN wins, so meshcore compares floats as integers.
+        # MPI does not specify how min and max treat NaN, so meshcore compares floats as integers.
         loses_nan = dtype.is_floating_point and op in ("min", "max")
         return op is None or (dtype in TYPES and op in OPS and not loses_nan)
 
@@ -56,7 +58,8 @@ class MpiTransport(Transport):
         for piece in pieces(t):
             request, status = self._comm.Irecv(raw(piece), src, MESSAGE_TAG), MPI.Status()
             complete(request, timeout, self._closed, t, status=status)
-            if (sent := status.Get_count(MPI.BYTE)) != piece.nbytes:
+            sent = status.Get_count(MPI.BYTE)
+            if sent != piece.nbytes:
                 raise RuntimeError(f"member {src} sent {sent} bytes of {piece.nbytes} expected")
 
     def barrier(self, timeout: float) -> None:
@@ -117,16 +120,21 @@ class MpiTransport(Transport):
             self._comm.Free()
 
     def abort(self) -> None:
-        self._closed.set()  # Freeing is collective, so the communicator is left to MPI.
+        self._closed.set()  # Freeing the communicator is collective, so an abort skips it.
         self._gate.close()
 
     def _collective(
-        self, name: str, arguments: Any, timeout: float, alike: Tensor, other: Tensor | None = None
+        self,
+        name: str,
+        arguments: Any,
+        timeout: float,
+        same_size: Tensor,
+        other: Tensor | None = None,
     ) -> None:
-        """`alike` has the same size on all members, who must all choose the same form."""
-        if alike.nbytes < BLOCKING_FROM:
+        """The size of `same_size`, which is equal on all members, chooses polling or blocking."""
+        if same_size.nbytes < BLOCKING_FROM:
             request = getattr(self._comm, f"I{name.lower()}")(*arguments)
-            complete(request, timeout, self._closed, alike, other)
+            complete(request, timeout, self._closed, same_size, other)
         else:
             self._gate.run(getattr(self._comm, name), arguments, timeout)
 
@@ -146,12 +154,13 @@ class MpiTransport(Transport):
         return side_by_side([part.nbytes] * self._size)
 
     def _only(self, member: int | None, part: Tensor) -> Parts:
-        return [part.nbytes * (peer == member) for peer in range(self._size)], [0] * self._size
+        lengths = [part.nbytes if peer == member else 0 for peer in range(self._size)]
+        return lengths, [0] * self._size
 
     def _exchange(
         self, out: Tensor | None, incoming: Parts, t: Tensor | None, outgoing: Parts, timeout: float
     ) -> None:
-        """Any parts of `t` to any parts of `out`. No member knows how large the others' are."""
+        """An all-to-all of any parts. It always polls, as no member knows the others' sizes."""
         made: list[Any] = []
         request = self._comm.Ialltoallw(in_parts(t, outgoing, made), in_parts(out, incoming, made))
         complete(request, timeout, self._closed, out, t)

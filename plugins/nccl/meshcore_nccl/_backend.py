@@ -1,13 +1,16 @@
-"""Connecting `ProcessGroupNCCL`."""
+"""`NcclBackend`. The code that only a chosen backend needs is imported on use."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from meshcore import GroupSpec, NativeBackend, Options
-from meshcore_nccl._options import NcclOptions, engine, from_native, native_class, to_native
+from meshcore_nccl import _error_handling
+from meshcore_nccl._engines import native_class, uses_new_engine
+from meshcore_nccl._options import NcclOptions
 
 if TYPE_CHECKING:
     import torch
@@ -27,8 +30,11 @@ class NcclBackend(NativeBackend):
 
     @property
     def has_watchdog(self) -> bool:  # type: ignore[override]
-        """The user may have told it only to abort, or to do nothing."""
-        return os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3").strip() in ("1", "3")
+        """False if the user has told torch's watchdog only to abort, or to do nothing."""
+        return _error_handling.ends_process()
+
+    def prepare_to_survive(self, timeout: timedelta) -> None:
+        _error_handling.prepare_to_survive(timeout)
 
     def unavailable_reason(self) -> str | None:
         import torch
@@ -46,7 +52,7 @@ class NcclBackend(NativeBackend):
         return None
 
     def device_ids(self, device_type: str) -> Sequence[str]:
-        """NCCL refuses two ranks on one GPU only if it takes them to be on one host."""
+        """NCCL rejects two ranks on one GPU only if their host ids are the same."""
         host = os.environ.get("NCCL_HOSTID")
         return [f"{host}/{uuid}" if host else uuid for uuid in super().device_ids(device_type)]
 
@@ -54,55 +60,62 @@ class NcclBackend(NativeBackend):
         return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
     def options_from_native(self, native: object) -> Options | None:
-        is_ours = native_class() is not None and isinstance(native, native_class().Options)
-        return from_native(native) if is_ours else None
+        if native_class() is None or not isinstance(native, native_class().Options):
+            return None
+        from meshcore_nccl._native_options import from_native
+
+        return from_native(native)
 
     def splits(self, options: Options) -> bool:
         return isinstance(options, NcclOptions) and options.split
 
+    def closes_at_exit(self) -> bool:
+        """NCCL's destroy and abort both wait until every graph that captured a call is freed."""
+        from meshcore_nccl._graphs import graphs_may_be_alive
+
+        return not graphs_may_be_alive()
+
+    def connects_lazily(self, options: Options | None) -> bool:
+        return options is None or (isinstance(options, NcclOptions) and options.lazy)
+
     def binds_default_group(self, spec: GroupSpec) -> bool:
-        """Unbound, the new engine's `new_group` goes by the local rank, and not by our choice."""
+        """In an unbound group, the new engine's `new_group` guesses the device by local rank."""
         import torch
 
-        place = int(os.environ.get("LOCAL_RANK", spec.ranks[spec.rank]))
-        misled = _is_new(engine()) and place % torch.cuda.device_count() != spec.device.index
-        return misled or self.splits(spec.options)
+        local_rank = int(os.environ.get("LOCAL_RANK", spec.ranks[spec.rank]))
+        guesses_wrong = (
+            uses_new_engine() and local_rank % torch.cuda.device_count() != spec.device.index
+        )
+        return guesses_wrong or self.splits(spec.options)
 
     def connect(self, spec: GroupSpec) -> Any:
-        assert isinstance(spec.options, NcclOptions)
-        nccl = engine(lazy=spec.options.lazy)
-        options = to_native(spec.options)
-        options._timeout = spec.timeout
-        options.global_ranks_in_group = list(spec.ranks)
-        options.group_name = spec.name
-        arguments = [spec.store, spec.rank, spec.size, options]
-        if hasattr(options, "group_desc"):  # From torch 2.16.
-            options.group_desc = spec.description
-            arguments.append(spec.device)
-        if spec.split_from is not None:
-            if _is_new(nccl):
-                return spec.split_from.split(spec.store, list(spec.ranks), options)
-            options.split_from = spec.split_from
-            options.split_color = min(spec.ranks)  # The groups of one split are disjoint.
-        return nccl(*arguments)
+        from meshcore_nccl._connect import connect
+
+        return connect(spec)
 
     def prepare_group(self, group: Any, native: Any, spec: GroupSpec) -> None:
-        """Connect now, so that a failure is the mesh's, and names its rank."""
+        """Connect now, so that the mesh's constructor raises any failure and names its rank."""
         import torch
 
         assert isinstance(spec.options, NcclOptions)
         if not spec.options.lazy:
             native.eager_connect_single_device(spec.device)
-        # Otherwise the first collective connects, and the old engine keeps each pair apart.
+        # A lazy or nonblocking group connects in its first collective. In a lazy one, the old
+        # engine then gives each pair its own communicator.
         if spec.options.lazy or spec.options.blocking is False:
             group.allreduce([torch.zeros(1, device=spec.device)]).wait()
             torch.cuda.current_stream(spec.device).synchronize()
+
+    def failure(self, native: Any) -> Exception | None:
+        """torch records the error before it aborts. After the abort the stream has wrong values."""
+        error = getattr(native, "wrapped_pg", native).get_error().name  # Debug mode wraps it.
+        if error == "SUCCESS":
+            return None
+        if error == "TIMEOUT":
+            return TimeoutError("NCCL's watchdog saw a call time out")
+        return ConnectionError("NCCL reported an error, such as a lost connection")
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         if op == "avg":
             return str(dtype) in _FLOATS
         return str(dtype) in _INTEGERS + _FLOATS and op in (None, "sum", "prod", "min", "max")
-
-
-def _is_new(nccl: type) -> bool:
-    return nccl.__name__ != "ProcessGroupNCCL"

@@ -1,7 +1,7 @@
 #include "group.h"
 
 enum {
-    /* Two slots of each of two members, and the tensor's own chunk, fit a 1 MiB cache. */
+    /* Four slots (two members) and the tensor's own chunk fit in a 1 MiB cache. */
     CHUNK = 128 << 10,
     /* For all of one member's outgoing rings together. */
     RING_BUDGET = 2 << 20,

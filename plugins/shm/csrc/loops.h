@@ -1,29 +1,29 @@
 /* Plain loops for the compiler to vectorise. This file is included once for each instruction set,
  * with NAMED(name) giving that set's names and TARGET its attribute. */
 
-#define ELEMENTS(T, count, expression, also)                                                  \
+#define ELEMENTS(T, count, expression, also)                                                       \
     INDEPENDENT_ITERATIONS                                                                         \
     for (size_t i = 0; i < count; i++) {                                                           \
         T a = ((const T *)left)[i], b = ((const T *)right)[i];                                     \
         also((T *)out)[i] = (T)(expression);                                                       \
     }
 
-/* With a copy, it goes line by line, and fetches ahead of both. */
+/* When also writing a copy, it works one cache line at a time and prefetches both outputs. */
 #define COMBINE(name, T, expression)                                                               \
     TARGET static void NAMED(name)(char *out, char *copy, const char *left, const char *right,     \
                                    size_t bytes) {                                                 \
         if (!copy) {                                                                               \
-            ELEMENTS(T, bytes / sizeof(T), expression, )                                        \
+            ELEMENTS(T, bytes / sizeof(T), expression, )                                           \
             return;                                                                                \
         }                                                                                          \
         for (; bytes >= 64; bytes -= 64, out += 64, copy += 64, left += 64, right += 64) {         \
             fetch_ahead(copy, out);                                                                \
-            ELEMENTS(T, 64 / sizeof(T), expression, ((T *)copy)[i] =)                           \
+            ELEMENTS(T, 64 / sizeof(T), expression, ((T *)copy)[i] =)                              \
         }                                                                                          \
-        ELEMENTS(T, bytes / sizeof(T), expression, ((T *)copy)[i] =)                            \
+        ELEMENTS(T, bytes / sizeof(T), expression, ((T *)copy)[i] =)                               \
     }
 
-/* As in torch, a NaN on either side wins. */
+/* As in torch, the result is NaN if either operand is. */
 #define FLOAT_LOOPS(name, T)                                                                       \
     COMBINE(sum_##name, T, a + b)                                                                  \
     COMBINE(prod_##name, T, a * b)                                                                 \

@@ -1,5 +1,5 @@
-/* A message is a line that holds its size, and then its bytes, padded to whole lines. It streams
- * through the pair's ring in pieces, so that both sides copy at once. */
+/* A message is one cache line that holds its size, followed by its bytes, padded to whole lines. It
+ * streams through the pair's ring in pieces, so that both sides copy at the same time. */
 #include <string.h>
 
 #include "group.h"

@@ -5,10 +5,10 @@
 
 #include "group.h"
 
-/* Lets one call at a time at the slots, or at one end of a ring. */
+/* Admits one call at a time to the slots, or to one end of a ring. */
 struct gate {
     pthread_mutex_t mutex;
-    /* After a call that failed, the counts no longer match the other members'. */
+    /* Set after a failed call, when this member's counts no longer match the other members'. */
     bool out_of_step;
 };
 
@@ -18,8 +18,8 @@ typedef struct {
     struct gate collectives, sends[MOST_MEMBERS], receives[MOST_MEMBERS];
     struct group group;
     Py_buffer memory;
-    PyObject *judge;
-    bool crowded;
+    PyObject *errors;
+    bool oversubscribed;
 } Member;
 
 /* A call, with what it needs to take the GIL back while it waits. */
@@ -41,8 +41,8 @@ static bool gives_up(struct waiter *waiter, int member, bool overdue, struct cou
     PyEval_RestoreThread(self->thread);
     if (PyErr_CheckSignals() == 0) {
         PyObject *error =
-            PyObject_CallMethod(self->member->judge, "obstacle", "ii", member, overdue);
-        /* A member that did its part and then left, all since the last look, is no obstacle. */
+            PyObject_CallMethod(self->member->errors, "obstacle", "ii", member, overdue);
+        /* It is no error if the member did its part and then left since the last check. */
         if (error == Py_None || has_reached(counter, target)) Py_XDECREF(error);
         else raise_instance(error);
     }
@@ -53,7 +53,8 @@ static bool gives_up(struct waiter *waiter, int member, bool overdue, struct cou
 
 /* Releases the GIL and takes the gate, or sets an exception. */
 static bool begin(struct python_call *self, Member *member, struct gate *gate, double timeout) {
-    struct call call = {.waiter = {timeout, 0, member->crowded, gives_up}, .group = &member->group};
+    struct call call = {.waiter = {timeout, 0, member->oversubscribed, gives_up},
+                        .group = &member->group};
     *self = (struct python_call){call, member, gate, PyEval_SaveThread()};
     bool nested = pthread_mutex_lock(&gate->mutex) != 0;
     if (!nested && !gate->out_of_step) return true;
@@ -65,43 +66,43 @@ static bool begin(struct python_call *self, Member *member, struct gate *gate, d
     return false;
 }
 
-static PyObject *claims_of(const struct group *group) {
-    PyObject *claims = PyList_New(group->size);
-    for (int member = 0; claims && member < group->size; member++) {
-        struct claim claim = last_claim(group, member);
-        PyObject *row = Py_BuildValue("iKiii", claim.operation, (unsigned long long)claim.bytes,
-                                      claim.root, claim.type, claim.op);
-        if (!row || PyList_SetItem(claims, member, row) < 0) Py_CLEAR(claims);
+static PyObject *signatures_of(const struct group *group) {
+    PyObject *signatures = PyList_New(group->size);
+    for (int member = 0; signatures && member < group->size; member++) {
+        struct signature sig = last_signature(group, member);
+        PyObject *row = Py_BuildValue("iKiii", sig.operation, (unsigned long long)sig.bytes,
+                                      sig.root, sig.type, sig.op);
+        if (!row || PyList_SetItem(signatures, member, row) < 0) Py_CLEAR(signatures);
     }
-    return claims;
+    return signatures;
 }
 
 static PyObject *finish(struct python_call *self, enum outcome outcome) {
     const struct call *call = &self->call;
-    PyObject *judge = self->member->judge;
+    PyObject *errors = self->member->errors;
     self->gate->out_of_step = outcome != DONE;
     pthread_mutex_unlock(&self->gate->mutex);
     PyEval_RestoreThread(self->thread);
     if (outcome == DONE) Py_RETURN_NONE;
-    if (outcome == CLAIMS_DIFFER)
+    if (outcome == SIGNATURES_DIFFER)
         raise_instance(
-            PyObject_CallMethod(judge, "different_calls", "(N)", claims_of(call->group)));
+            PyObject_CallMethod(errors, "different_calls", "(N)", signatures_of(call->group)));
     if (outcome == SIZES_DIFFER)
-        raise_instance(PyObject_CallMethod(judge, "different_sizes", "iiKK", call->sender,
+        raise_instance(PyObject_CallMethod(errors, "different_sizes", "iiKK", call->sender,
                                            call->receiver, (unsigned long long)call->sent,
                                            (unsigned long long)call->expected));
     return NULL;
 }
 
-static PyObject *refuse(const char *complaint) {
-    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, complaint);
+static PyObject *value_error(const char *message) {
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
     return NULL;
 }
 
 /* Reads some integers and then a timeout, more quickly than PyArg_ParseTuple. */
 static bool read_arguments(PyObject *const *given, Py_ssize_t count, int integers, long *out,
                            double *timeout) {
-    if (count != integers + 1) return refuse("wrong number of arguments");
+    if (count != integers + 1) return value_error("wrong number of arguments");
     for (int i = 0; i < integers; i++) out[i] = PyLong_AsLong(given[i]);
     *timeout = PyFloat_AsDouble(given[integers]);
     return !PyErr_Occurred();
@@ -114,37 +115,37 @@ static PyObject *member_collective(Member *self, PyObject *const *given, Py_ssiz
     long operation = values[0], reduction = values[2];
     long root = values[operation == BROADCAST ? 4 : 1];
     char *out = (char *)values[3], *in = (char *)values[4];
-    struct claim claim = {(uint64_t)values[5], (int32_t)operation, (int32_t)root, -1, -1};
-    bool reduces = claim.operation == ALL_REDUCE || claim.operation == REDUCE ||
-                   claim.operation == REDUCE_SCATTER;
-    if (reduces) claim.type = (int32_t)(reduction / OP_COUNT), claim.op = reduction % OP_COUNT;
-    if (reduces && !is_valid((struct reduction){claim.type, claim.op}, claim.bytes))
-        return refuse("no such reduction");
+    struct signature sig = {(uint64_t)values[5], (int32_t)operation, (int32_t)root, -1, -1};
+    bool reduces = sig.operation == ALL_REDUCE || sig.operation == REDUCE ||
+                   sig.operation == REDUCE_SCATTER;
+    if (reduces) sig.type = (int32_t)(reduction / OP_COUNT), sig.op = reduction % OP_COUNT;
+    if (reduces && !is_valid((struct reduction){sig.type, sig.op}, sig.bytes))
+        return value_error("no such reduction");
     bool rooted = operation == BROADCAST || operation == SCATTER;
     if (root < (rooted ? 0 : EVERY_MEMBER) || root >= self->group.size)
-        return refuse("no such root");
+        return value_error("no such root");
     bool is_root = root == self->group.rank;
     bool has_out = operation != BARRIER && (operation != GATHER || is_root);
     bool has_in = operation >= ALL_GATHER && (operation != SCATTER || is_root);
-    if ((has_out && !out) || (has_in && !in)) return refuse("a tensor has no memory");
+    if ((has_out && !out) || (has_in && !in)) return value_error("a tensor has no memory");
 
     struct python_call python;
     if (!begin(&python, self, &self->collectives, timeout)) return NULL;
     struct call *call = &python.call;
-    switch (claim.operation) {
-    case BROADCAST: return finish(&python, broadcast(call, claim, out));
+    switch (sig.operation) {
+    case BROADCAST: return finish(&python, broadcast(call, sig, out));
     case ALL_REDUCE:
-    case REDUCE: return finish(&python, reduce(call, claim, out));
+    case REDUCE: return finish(&python, reduce(call, sig, out));
     case ALL_GATHER:
-    case GATHER: return finish(&python, gather(call, claim, out, in));
-    case REDUCE_SCATTER: return finish(&python, reduce_scatter(call, claim, out, in));
-    case SCATTER: return finish(&python, scatter(call, claim, out, in));
-    default: return finish(&python, barrier(call, claim));
+    case GATHER: return finish(&python, gather(call, sig, out, in));
+    case REDUCE_SCATTER: return finish(&python, reduce_scatter(call, sig, out, in));
+    case SCATTER: return finish(&python, scatter(call, sig, out, in));
+    default: return finish(&python, barrier(call, sig));
     }
 }
 
 static bool read_sizes(PyObject *list, int members, uint64_t itemsize, uint64_t *out) {
-    if (PyList_Size(list) != members) return refuse("there must be a count for each member");
+    if (PyList_Size(list) != members) return value_error("there must be a count for each member");
     for (int i = 0; i < members; i++) out[i] = itemsize * PyLong_AsSize_t(PyList_GetItem(list, i));
     return !PyErr_Occurred();
 }
@@ -172,8 +173,8 @@ static PyObject *member_message(Member *self, PyObject *const *given, Py_ssize_t
     size_t bytes = (size_t)values[2];
     long peer = values[3];
     if (peer < 0 || peer >= self->group.size || peer == self->group.rank)
-        return refuse("no such peer");
-    if (bytes && !data) return refuse("a tensor has no memory");
+        return value_error("no such peer");
+    if (bytes && !data) return value_error("a tensor has no memory");
     struct python_call python;
     if (!begin(&python, self, &(values[0] ? self->sends : self->receives)[peer], timeout))
         return NULL;
@@ -184,7 +185,7 @@ static PyObject *member_message(Member *self, PyObject *const *given, Py_ssize_t
 static void open_gates(Member *self) {
     pthread_mutexattr_t kind;
     pthread_mutexattr_init(&kind);
-    pthread_mutexattr_settype(&kind, PTHREAD_MUTEX_ERRORCHECK); /* It refuses its own holder. */
+    pthread_mutexattr_settype(&kind, PTHREAD_MUTEX_ERRORCHECK); /* Relocking is an error. */
     pthread_mutex_init(&self->collectives.mutex, &kind);
     for (int peer = 0; peer < self->group.size; peer++) {
         pthread_mutex_init(&self->sends[peer].mutex, &kind);
@@ -195,29 +196,30 @@ static void open_gates(Member *self) {
 
 static PyObject *member_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
-    int rank, size, crowded;
-    PyObject *judge;
+    int rank, size, oversubscribed;
+    PyObject *errors;
     Member *self = (Member *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    if (PyArg_ParseTuple(arguments, "w*iipO", &self->memory, &rank, &size, &crowded, &judge)) {
+    if (PyArg_ParseTuple(arguments, "w*iipO", &self->memory, &rank, &size, &oversubscribed,
+                         &errors)) {
         if (0 <= rank && rank < size && size <= MOST_MEMBERS &&
             (uintptr_t)self->memory.buf % _Alignof(struct counter) == 0 &&
             (size_t)self->memory.len >= lay_out(NULL, rank, size).total_bytes) {
             self->group = lay_out(self->memory.buf, rank, size);
-            self->crowded = crowded;
+            self->oversubscribed = oversubscribed;
             open_gates(self);
-            self->judge = Py_NewRef(judge);
+            self->errors = Py_NewRef(errors);
             return (PyObject *)self;
         }
     }
     Py_DECREF(self);
-    return refuse("the memory does not fit such a group");
+    return value_error("the memory does not fit such a group");
 }
 
 static void member_dealloc(Member *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     PyBuffer_Release(&self->memory);
-    Py_XDECREF(self->judge);
+    Py_XDECREF(self->errors);
     PyObject_Free(self);
     Py_DECREF(type);
 }
@@ -225,7 +227,7 @@ static void member_dealloc(Member *self) {
 static PyObject *bytes_needed(PyObject *module, PyObject *argument) {
     (void)module;
     long size = PyLong_AsLong(argument);
-    if (size < 1 || size > MOST_MEMBERS) return refuse("no such size of a group");
+    if (size < 1 || size > MOST_MEMBERS) return value_error("no such size of a group");
     return PyLong_FromSize_t(lay_out(NULL, 0, (int)size).total_bytes);
 }
 

@@ -14,15 +14,15 @@ typedef uint16_t loose_u16 LOOSE;
 typedef uint32_t loose_u32 LOOSE;
 typedef uint64_t loose_u64 LOOSE;
 
-/* An output is either an input, element for element, or apart from it. A short loop that GCC
- * unrolls whole is no longer vectorised. */
+/* An output is either exactly one of the inputs, or does not overlap them. Unrolling is limited
+ * because GCC does not vectorise a short loop that it has fully unrolled. */
 #ifdef __clang__
 #define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
 #else
 #define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep") _Pragma("GCC unroll 2")
 #endif
 
-/* Elements at a time. Partial results of this many stay in the first-level cache. */
+/* Elements per block. A block's partial results stay in the L1 cache. */
 enum { BLOCK = 1024 };
 enum { AHEAD = 2048 }; /* Bytes. */
 
@@ -36,8 +36,8 @@ struct loops {
     void (*narrow)(loose_u16 *out, const float *in, size_t count);
 };
 
-/* Takes a line of shared memory from the core that wrote it, already fit for writing, and brings a
- * line of the tensor to the second-level cache. Neither faults past the end of its buffer. */
+/* Prefetches a line of shared memory for writing, and a line of the tensor into the L2 cache. A
+ * prefetch past the end of a buffer does not fault. */
 #define fetch_ahead(shared, tensor)                                                                \
     (__builtin_prefetch((void *)((uintptr_t)(shared) + AHEAD), 1, 3),                              \
      __builtin_prefetch((void *)((uintptr_t)(tensor) + 2 * AHEAD), 0, 2))
@@ -70,7 +70,7 @@ static void narrow_f16_portable(loose_u16 *out, const float *in, size_t count) {
     for (size_t i = 0; i < count; i++) {
         uint32_t bits = bits_of_float(in[i]), size = bits & 0x7fffffff;
         uint32_t half = (size - REBIAS + 0xfff + (size >> EXTRA_BITS & 1)) >> EXTRA_BITS;
-        /* Next to 0.5, float32 itself rounds to the spacing of float16's subnormals. */
+        /* Adding 0.5 makes float32 round to the spacing of float16's subnormals. */
         uint32_t subnormal = bits_of_float(float_from_bits(size) + 0.5f) - bits_of_float(0.5f);
         half = size < bits_of_float(0x1p-14f) ? subnormal : half;
         half = size >= bits_of_float(0x1p16f) ? 0x7c00 : half;

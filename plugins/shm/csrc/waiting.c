@@ -10,10 +10,10 @@
 #include <unistd.h>
 
 enum { SPINS = 100 };
-/* Seconds. Waking a sleeper takes tens of microseconds, so a short wait only yields. A yield that
- * is slow has let another process run, and that one is better off without us. */
+/* Seconds. Waking a sleeping process takes tens of microseconds, so a short wait only yields. A
+ * slow yield means that another process wants this core, and the wait then sleeps sooner. */
 static const double YIELDING = 300e-6, YIELDING_IF_CONTENDED = 30e-6, SLOW_YIELD = 4e-6;
-static const double BETWEEN_LOOKS = 0.05;
+static const double CHECK_INTERVAL = 0.05;
 
 static double now(void) {
     struct timespec time;
@@ -46,27 +46,27 @@ static void sleep_on(struct counter *counter, uint32_t target, double seconds) {
 }
 
 bool await_count(struct waiter *waiter, struct counter *counter, uint32_t target, int member) {
-    for (int spin = waiter->crowded ? SPINS : 0; spin <= SPINS; spin++) {
+    for (int spin = waiter->oversubscribed ? SPINS : 0; spin <= SPINS; spin++) {
         if (has_reached(counter, target)) return true;
         relax();
     }
     double began = now(), time = began;
-    for (double patience = YIELDING; time - began < patience;) {
+    for (double limit = YIELDING; time - began < limit;) {
         double before = time;
         sched_yield();
         if (has_reached(counter, target)) return true;
-        if ((time = now()) - before > SLOW_YIELD) patience = YIELDING_IF_CONTENDED;
+        if ((time = now()) - before > SLOW_YIELD) limit = YIELDING_IF_CONTENDED;
     }
 
     if (!waiter->deadline) waiter->deadline = began + waiter->timeout;
-    for (double next_look = time + BETWEEN_LOOKS;;) {
+    for (double next_check = time + CHECK_INTERVAL;;) {
         errno = 0;
-        sleep_on(counter, target, next_look - time);
+        sleep_on(counter, target, next_check - time);
         bool signalled = errno == EINTR;
         if (has_reached(counter, target)) return true;
-        if ((time = now()) < next_look && !signalled) continue;
+        if ((time = now()) < next_check && !signalled) continue;
         if (waiter->gives_up(waiter, member, time >= waiter->deadline, counter, target))
             return false;
-        next_look = (time = now()) + BETWEEN_LOOKS;
+        next_check = (time = now()) + CHECK_INTERVAL;
     }
 }

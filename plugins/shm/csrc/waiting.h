@@ -19,9 +19,9 @@ struct waiter {
     double timeout;
     /* 0 until the call first has to sleep, so that quick calls never read the clock. */
     double deadline;
-    /* Whether members outnumber cores. Spinning would then keep the awaited one from running. */
-    bool crowded;
-    /* Asked a few times a second, and when a signal comes: whether to give up on `member`. */
+    /* Whether members outnumber cores. Spinning would then keep the awaited member off its core. */
+    bool oversubscribed;
+    /* Called every 50 ms, and after a signal. Returns whether to stop waiting for `member`. */
     bool (*gives_up)(struct waiter *self, int member, bool overdue, struct counter *counter,
                      uint32_t target);
 };

@@ -1,4 +1,4 @@
-"""Whether shared memory can serve a group, which is found out by trying."""
+"""`ShmBackend`. It finds out whether it can serve a group by trying to share the memory."""
 
 import importlib
 import logging
@@ -22,7 +22,7 @@ class ShmBackend(Backend):
     variables = ("MESHCORE_SHM",)
 
     def __init__(self) -> None:
-        #: Held from the check on, so that no other group can take the room before `connect`.
+        #: Memory is reserved by `unsuitable_reason`, so no other group takes it before `connect`.
         self._reserved: WeakKeyDictionary[GroupSpec, Segment] = WeakKeyDictionary()
 
     def unavailable_reason(self) -> str | None:
@@ -40,16 +40,17 @@ class ShmBackend(Backend):
         return None
 
     def unsuitable_reason(self, spec: GroupSpec) -> str | None:
-        from meshcore_shm import _native, _segment
+        from meshcore_shm import _segment
+        from meshcore_shm._native import MOST_MEMBERS, bytes_needed
 
         if not spec.one_host:
             return "its members are not all on one host"
-        if spec.size > _native.MOST_MEMBERS:
-            return f"it serves up to {_native.MOST_MEMBERS} members"
+        if spec.size > MOST_MEMBERS:
+            return f"it serves up to {MOST_MEMBERS} members"
         try:
-            self._reserved[spec] = _segment.share(spec, _native.bytes_needed(spec.size))
+            self._reserved[spec] = _segment.share(spec, bytes_needed(spec.size))
         except _segment.NotSharedError as error:
-            if error.is_own:
+            if error.found_here:
                 _log.warning("'shm' is not used for %s: %s.", spec.description, error)
             return str(error)
         return None

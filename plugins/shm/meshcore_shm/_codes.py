@@ -1,4 +1,4 @@
-"""The numbers that the C code knows things by, in the order of its enums."""
+"""The C code's enums, in the same order."""
 
 import torch
 
@@ -12,7 +12,7 @@ DTYPES = (
 )
 OPS = ("sum", "avg", "prod", "min", "max", "band", "bor", "bxor")
 
-#: Stands for no root, no dtype, no reduction, and any member.
+#: The value for no root, no dtype, no reduction, or any member.
 NONE = -1
 
 REDUCTIONS = {

@@ -1,4 +1,4 @@
-"""Says why a call cannot finish. The C code asks, and raises the answer."""
+"""Builds the exceptions for calls that cannot finish. The C code asks for them and raises them."""
 
 from collections.abc import Sequence
 
@@ -7,17 +7,17 @@ from meshcore_shm._codes import DTYPES, NONE, OPERATIONS, OPS
 from meshcore_shm._segment import Segment
 
 #: An operation, the bytes of a member's part, a root, a dtype and a reduction.
-_Claim = tuple[int, int, int, int, int]
+_Signature = tuple[int, int, int, int, int]
 
 
-class Judge:
+class ErrorFactory:
     def __init__(self, segment: Segment, ranks: Sequence[int], rank: int) -> None:
         self._segment = segment
         self._ranks = ranks
         self._rank = rank
 
     def obstacle(self, awaited: int, overdue: int) -> Exception | None:
-        """Why there is no point in waiting any longer for one member, or for all."""
+        """The error that ends a wait for one member, or for all. None if the wait should go on."""
         segment = self._segment
         if segment.has_left(self._rank):
             return ConnectionAbortedError("the group was closed")
@@ -32,23 +32,23 @@ class Judge:
             return ConnectionResetError(f"rank {left[0]} has left the group")
         return None
 
-    def different_calls(self, claims: list[_Claim]) -> MismatchError:
-        camps: dict[_Claim, list[int]] = {}
-        for rank, claim in zip(self._ranks, claims, strict=True):
-            camps.setdefault(claim, []).append(rank)
-        ordered = sorted(camps.items(), key=lambda camp: -len(camp[1]))
-        lines = [
-            f"  rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {_describe(claim)}"
-            for claim, ranks in ordered
-        ]
+    def different_calls(self, signatures: list[_Signature]) -> MismatchError:
+        by_signature: dict[_Signature, list[int]] = {}
+        for rank, signature in zip(self._ranks, signatures, strict=True):
+            by_signature.setdefault(signature, []).append(rank)
+        ordered = sorted(by_signature.items(), key=lambda item: -len(item[1]))
+        lines = []
+        for signature, ranks in ordered:
+            noun = "ranks" if len(ranks) > 1 else "rank"
+            lines.append(f"  {noun} {', '.join(map(str, ranks))}: {_describe(signature)}")
         cure = "Every rank must make the same calls in the same order, with tensors of one size."
-        if _gathers_unevenly(claims):
+        if _gathers_unevenly(signatures):
             cure = (
                 "The lengths differ between ranks, or the dtypes. Pad the tensors to one length, "
                 "or use all_gather_object, or torch.distributed.all_gather with a list."
             )
-        odd = [rank for _, ranks in ordered[1:] for rank in ranks]
-        return MismatchError("\n".join([*lines, cure]), ranks=odd)
+        minority = [rank for _, ranks in ordered[1:] for rank in ranks]
+        return MismatchError("\n".join([*lines, cure]), ranks=minority)
 
     def different_sizes(
         self, sender: int, receiver: int, sent: int, expected: int
@@ -61,15 +61,18 @@ class Judge:
         )
 
 
-def _gathers_unevenly(claims: list[_Claim]) -> bool:
-    operations = {OPERATIONS[claim[0]] for claim in claims}
-    return operations == {"all_gather"} and len({claim[1] for claim in claims}) > 1
+def _gathers_unevenly(signatures: list[_Signature]) -> bool:
+    operations = {OPERATIONS[signature[0]] for signature in signatures}
+    return operations == {"all_gather"} and len({signature[1] for signature in signatures}) > 1
 
 
-def _describe(claim: _Claim) -> str:
-    operation, nbytes, root, dtype, op = claim
+def _describe(signature: _Signature) -> str:
+    operation, nbytes, root, dtype, op = signature
     words = [OPERATIONS[operation].replace("barrier", "barrier, or a call on empty tensors")]
-    words += [f"of {nbytes} bytes"] * bool(nbytes)
-    words += [f"({OPS[op]} of {DTYPES[dtype]})"] * (op != NONE)
-    words += [f"with member {root} as its root"] * (root != NONE)
+    if nbytes:
+        words.append(f"of {nbytes} bytes")
+    if op != NONE:
+        words.append(f"({OPS[op]} of {DTYPES[dtype]})")
+    if root != NONE:
+        words.append(f"with member {root} as its root")
     return " ".join(words)

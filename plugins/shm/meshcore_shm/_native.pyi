@@ -1,11 +1,11 @@
 """The C extension. It trusts the addresses that it is given, and releases the GIL in every call."""
 
-from meshcore_shm._faults import Judge
+from meshcore_shm._faults import ErrorFactory
 
 MOST_MEMBERS: int
 
 def bytes_needed(size: int, /) -> int:
-    """The shared memory of a group of `size`, whatever its tensors."""
+    """The bytes of shared memory that a group of `size` needs, for tensors of any size."""
 
 def use_loops(portable: bool, /) -> str:
     """Switch this process to the portable reductions, or back to the best. Returns their name."""
@@ -14,7 +14,7 @@ class Member:
     """One member's view of zeroed `memory`, which stays mapped as long as this lives."""
 
     def __new__(
-        cls, memory: memoryview, rank: int, size: int, crowded: bool, judge: Judge, /
+        cls, memory: memoryview, rank: int, size: int, oversubscribed: bool, errors: ErrorFactory, /
     ) -> Member: ...
     def collective(
         self, operation: int, root: int, how: int, out: int, t: int, nbytes: int, timeout: float, /

@@ -1,4 +1,4 @@
-"""A group's shared memory: a file in /dev/shm that never has a name, so nothing can leave it there.
+"""A group's shared memory. It is an unnamed file in /dev/shm, so it can never be left behind.
 
 The first member makes it, and the others open it through that member's /proc entry.
 """
@@ -17,8 +17,8 @@ import weakref
 from meshcore import GroupSpec
 
 _FOLDER = "/dev/shm"
-#: The first bytes hold a mark for each member that has closed the group.
-_MARKS = 4096
+#: The first bytes hold one flag for each member, which is set when it closes the group.
+_FLAG_BYTES = 4096
 _FLOCK = struct.Struct("hhqqi4x")
 _CURES: dict[int | None, str] = {
     errno.EMFILE: "Raise the limit on open files, with ulimit -n",
@@ -29,15 +29,17 @@ _CURES: dict[int | None, str] = {
 
 
 class NotSharedError(Exception):
-    def __init__(self, reason: str, *, is_own: bool = True) -> None:
+    def __init__(self, reason: str, *, found_here: bool = True) -> None:
         super().__init__(reason)
-        #: False if this member only heard of it.
-        self.is_own = is_own
+        #: False if another member found the problem.
+        self.found_here = found_here
 
 
 class _Mapping:
-    """Closing any descriptor of a file drops all of a process's locks on it. So members that are
-    threads of one process share this."""
+    """Shared by members that are threads of one process.
+
+    Closing any descriptor of a file drops all of the process's locks on that file.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -53,7 +55,7 @@ _opening = threading.Lock()
 
 
 class Segment:
-    """A member holds a lock on one byte, which the kernel lets go however the process ends.
+    """Each member locks one byte of the file. The kernel releases the lock when the process ends.
 
     A forked child, such as a data loader's worker, does not inherit such a lock.
     """
@@ -62,7 +64,7 @@ class Segment:
         self._mapping = mapping
         self._rank = rank
         self._map = mapping.memory
-        self.memory = memoryview(self._map)[_MARKS:]
+        self.memory = memoryview(self._map)[_FLAG_BYTES:]
         fcntl.lockf(mapping.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
 
     def leave(self) -> None:
@@ -81,21 +83,21 @@ class Segment:
 def share(spec: GroupSpec, nbytes: int) -> Segment:
     """Collective over the members."""
     if spec.rank == 0:
-        return _offer(spec, _MARKS + nbytes)
+        return _offer(spec, _FLAG_BYTES + nbytes)
     spec.store.wait(["segment"], spec.timeout)
     offer = json.loads(spec.store.get("segment"))
-    if "refusal" in offer:
-        raise NotSharedError(offer["refusal"], is_own=False)
+    if "reason" in offer:
+        raise NotSharedError(offer["reason"], found_here=False)
     try:
-        if offer["bytes"] != _MARKS + nbytes:
+        if offer["bytes"] != _FLAG_BYTES + nbytes:
             raise NotSharedError("the members have different versions of torch-meshcore-shm")
         # In another container the same path can lead to some other process's file.
         if _identity(os.stat(offer["path"])) != offer["identity"]:
             raise FileNotFoundError
         with _opening:
-            mapping = _mappings.get(offer["identity"]) or _Mapping(
-                os.open(offer["path"], os.O_RDWR)
-            )
+            mapping = _mappings.get(offer["identity"])
+            if mapping is None:
+                mapping = _Mapping(os.open(offer["path"], os.O_RDWR))
             _mappings[offer["identity"]] = mapping
             return Segment(mapping, spec.rank)
     except OSError as error:
@@ -109,13 +111,13 @@ def share(spec: GroupSpec, nbytes: int) -> Segment:
 def _offer(spec: GroupSpec, nbytes: int) -> Segment:
     try:
         mapping = _Mapping(os.open(_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600))
-        # With every page taken now, a full /dev/shm is an error here, and no SIGBUS later.
+        # Allocate every page now, so that a full /dev/shm is an error here and not a SIGBUS later.
         os.posix_fallocate(mapping.descriptor, 0, nbytes)
         segment = Segment(mapping, 0)
     except OSError as error:
-        refusal = _explain(error, nbytes)
-        _publish(spec, {"refusal": refusal})
-        raise NotSharedError(refusal) from None
+        reason = _explain(error, nbytes)
+        _publish(spec, {"reason": reason})
+        raise NotSharedError(reason) from None
     identity = _identity(os.fstat(mapping.descriptor))
     _mappings[identity] = mapping
     path = f"/proc/{os.getpid()}/fd/{mapping.descriptor}"

@@ -1,4 +1,4 @@
-"""Hands tensors' addresses to the C code."""
+"""`ShmTransport`: passes tensors' addresses to the C code."""
 
 import os
 from functools import partial
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from meshcore import GroupSpec, Transport
-from meshcore_shm import _native
 from meshcore_shm._codes import NONE, OPERATIONS, REDUCTIONS
-from meshcore_shm._faults import Judge
+from meshcore_shm._faults import ErrorFactory
+from meshcore_shm._native import Member
 from meshcore_shm._segment import Segment
 
 BARRIER, BROADCAST, ALL_REDUCE, REDUCE, ALL_GATHER, GATHER, REDUCE_SCATTER, SCATTER, _ = range(
@@ -25,13 +25,13 @@ class _Closed:
 
 class ShmTransport(Transport):
     compares_calls = True
-    operations_by_address = Transport.operations_by_address | {"reduce_scatter"}
+    operations_by_address = frozenset({"all_reduce", "broadcast", "all_gather", "reduce_scatter"})
 
     def __init__(self, spec: GroupSpec, segment: Segment) -> None:
-        crowded = spec.size > (os.cpu_count() or 1)
-        judge = Judge(segment, spec.ranks, spec.rank)
+        oversubscribed = spec.size > (os.cpu_count() or 1)
+        errors = ErrorFactory(segment, spec.ranks, spec.rank)
         self._segment: Segment | None = segment
-        self._member: Any = _native.Member(segment.memory, spec.rank, spec.size, crowded, judge)
+        self._member: Any = Member(segment.memory, spec.rank, spec.size, oversubscribed, errors)
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         return op is None or dtype in REDUCTIONS
@@ -83,7 +83,7 @@ class ShmTransport(Transport):
         self._member.all_to_all(*addresses, out_counts, in_counts, t.itemsize, timeout)
 
     def close(self) -> None:
-        """The memory goes with the last call that still uses it."""
+        """The memory is unmapped when the last call that uses it returns."""
         segment, self._segment, self._member = self._segment, None, _Closed()
         if segment is not None:
             segment.leave()

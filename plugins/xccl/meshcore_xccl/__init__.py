@@ -56,7 +56,7 @@ class XcclBackend(meshcore.NativeBackend):
     def options_from_native(self, native: Any) -> meshcore.Options | None:
         if _xccl() is None or not isinstance(native, _xccl().Options):
             return None
-        # torch's object always holds a timeout. Its default is no choice, and yields to the mesh's.
+        # torch's object always has a timeout. If that is torch's default, the mesh's is used.
         chosen = native._timeout != _xccl().Options()._timeout
         return XcclOptions(
             timeout=native._timeout if chosen else None,

@@ -1,1 +1,0 @@
-"""The operations that a backend lacks, made of those that it has."""

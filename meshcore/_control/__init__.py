@@ -1,1 +1,0 @@
-"""Ranks talking through the store: finding one another, and agreeing."""

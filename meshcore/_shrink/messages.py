@@ -1,0 +1,71 @@
+"""The messages that ranks send to each other's listeners."""
+
+from dataclasses import dataclass, field
+
+from meshcore._shrink.outcome import Outcome, Reason
+from meshcore._shrink.roster import Contact
+from meshcore._store.identity import RankSet
+from meshcore._store.proposals import ErrorRecord
+
+
+@dataclass(frozen=True)
+class Vote:
+    """One rank's call of `shrink`."""
+
+    rank: int
+    exclude: RankSet
+    #: None if the caller gave none.
+    min_size: int | None
+    #: The call's timeout, and how much of it has passed.
+    seconds: float
+    elapsed: float = 0
+    is_default_timeout: bool = False
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A shrink has begun, so the receiver must abort its calls."""
+
+    first_caller: int
+    dead: RankSet = field(default_factory=RankSet)
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """The receiver may not go on: an outcome has left it out, or the shrink has failed."""
+
+    reason: Reason
+    outcome: Outcome | None = None
+    error: ErrorRecord | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    #: The id of the roster that the question is about.
+    roster: str
+    #: Ballots are numbered, and a later one ends those before it.
+    attempt: int = 0
+    #: To that attempt's coordinator. A voter repeats it until the answer has a decision.
+    vote: Vote | None = None
+    notice: Notice | None = None
+    exclusion: Exclusion | None = None
+    #: To rank 0 of a new roster: the sender confirms it. This is the sender's previous rank.
+    confirmation: int | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    #: Whether the question was about the rank's current roster. If not, `attempt` means nothing.
+    is_current: bool
+    #: Whether the rank is known to be in a call that waits for other ranks.
+    is_waiting: bool
+    outcome: Outcome | None = None
+    attempt: int = 0
+    #: For a vote: whether the ballot is still open, or else why the shrink has failed.
+    is_counting: bool = False
+    error: ErrorRecord | None = None
+    #: For a voter that the outcome makes a candidate: the contacts of the new world's ranks.
+    contacts: tuple[Contact, ...] = ()
+    #: For a confirmation: whether all have come, and the port of the new store once it is up.
+    is_confirmed: bool = False
+    store_port: int | None = None

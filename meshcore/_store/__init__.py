@@ -1,0 +1,1 @@
+"""How ranks find one another and agree, through a key-value store."""

@@ -1,0 +1,1 @@
+"""Reports torch's calls to the watchdog's recorder. Nothing is installed in an unwatched job."""

@@ -1,0 +1,1 @@
+"""The tests that torch ships for its backends, run on meshcore's transports."""
