@@ -13,6 +13,7 @@ from meshcore import DeviceMesh, MeshError, Options, init_device_mesh
 from meshcore_gloo import GlooOptions
 from support.plugins import OtherGloo, OtherOptions, register
 from support.ranks import TIMEOUT, on_ranks
+from support.shrinking import wait_until
 
 pytestmark = pytest.mark.bridge
 
@@ -189,10 +190,10 @@ def test_gloo_options_reach_gloo(rank):
         return sum(open(path).read().startswith(name) for path in tasks)
 
     meshcore.init()
-    before = count("pt_gloo_runloop")
     mesh = init_device_mesh("cpu", (2,), backend=GlooOptions(interface="=lo", threads=5))
     mesh.comm().barrier()
-    assert count("pt_gloo_runloop") == before + 5
+    # The default group has two. Each thread names itself, some time after it was started.
+    wait_until(lambda: count("pt_gloo_runloop") == 2 + 5)
     with pytest.raises(MeshError, match=r"'nope', which selects no .* lo \(127\.0\.0\.1\)"):
         init_device_mesh("cpu", (2,), backend=GlooOptions(interface="nope"))
     assert gathered(mesh.comm(), rank) == [0, 1]
