@@ -12,7 +12,7 @@ from dataclasses import replace
 from unittest import mock
 
 from meshcore._shrink import forming, membership, peers
-from meshcore._shrink.endpoint import Endpoint
+from meshcore._shrink.endpoint import Endpoint, JobAddress
 from meshcore._shrink.listener import Listener
 from meshcore._shrink.local_socket import LocalSocket
 from meshcore._shrink.messages import Vote
@@ -46,7 +46,8 @@ def measure(size: int) -> tuple[list[int], float]:
     local_sockets[0].close()
     for rank in range(1, size):
         known = contacts if roster.is_candidate(rank) else []
-        endpoint = Endpoint(contacts[rank], roster, known, local_sockets[rank], LOOPBACK, SECONDS)
+        job = JobAddress(roster.id, roster, LOOPBACK)
+        endpoint = Endpoint(contacts[rank], job, known, local_sockets[rank], SECONDS)
         participants.append(Participant(endpoint))
         listeners[rank].serve(roster.id, participants[-1].answer)
     exchange, sizes = peers._exchange, []

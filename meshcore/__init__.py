@@ -12,7 +12,8 @@ def __getattr__(name: str) -> object:
     import lazy_loader
 
     find, _, names = lazy_loader.attach_stub(__name__, __file__)
-    globals().update(__getattr__=find, __all__=sorted(set(names) - {"errors", "testing"}))
+    modules = {"elastic", "errors", "testing"}
+    globals().update(__getattr__=find, __all__=sorted(set(names) - modules))
     return globals()[name] if name == "__all__" else find(name)
 
 

@@ -1,3 +1,4 @@
+from . import elastic as elastic
 from . import errors as errors
 from . import testing as testing
 from ._comm.communicator import Communicator as Communicator

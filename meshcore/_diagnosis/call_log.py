@@ -24,6 +24,8 @@ EXPECTED_UNTIL = 6
 #: How many report lines the rank has received, whether it has an `on_fault`, and how many calls of
 #: that are running.
 NOTICES, HAS_CALLBACK, CALLBACKS = 7, 8, 9
+#: Whether the job can go on without a rank.
+IS_ELASTIC = 10
 _REASON, COUNTS = 16, 32
 
 #: A record's states. A call is entered before the backend gets it, and issued when that returns.

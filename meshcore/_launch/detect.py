@@ -78,13 +78,25 @@ def local_rank_of(rank: int, world_size: int) -> int | None:
     return launch.local_rank if launch else None
 
 
+def own_local_rank() -> int:
+    """For a process that joins a running job, and so has no rank yet."""
+    env = _cleaned(os.environ)
+    if "LOCAL_RANK" in env:
+        return read_integer(env, "LOCAL_RANK")
+    launch = _launch_if_valid()
+    return (launch and launch.local_rank) or 0
+
+
 def _launch_if_matching(rank: int, world_size: int) -> Launch | None:
+    launch = _launch_if_valid()
+    return launch if launch and (launch.rank, launch.world_size) == (rank, world_size) else None
+
+
+def _launch_if_valid() -> Launch | None:
     env, launchers = _cleaned(os.environ), _all_launchers()
-    try:
-        launch = _forced(launchers, env) or _innermost(launchers, env)
-    except LaunchError:
-        return None
-    return launch if (launch.rank, launch.world_size) == (rank, world_size) else None
+    with contextlib.suppress(LaunchError):
+        return _forced(launchers, env) or _innermost(launchers, env)
+    return None
 
 
 def variables_read() -> list[str]:

@@ -66,7 +66,7 @@ def connect_mesh(arguments: MeshArguments) -> Family:
     _choices(arguments, Choice(None, Options(timeout=1)))  # Only to validate the backend arguments.
     if arguments.world is not None:
         return _connect_in(state_of(arguments.world), arguments, device_type)
-    with default_world(device_type or "auto", timeout) as world:
+    with default_world(device_type or "auto", timeout, first_backend=arguments.backend) as world:
         return _connect_in(world, arguments, device_type)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from meshcore._shrink.membership import Membership
 from meshcore._shrink.messages import Answer, Exclusion, Notice, Question, Vote
-from meshcore._shrink.outcome import Reason, renumbered
+from meshcore._shrink.outcome import Reason
 from meshcore._shrink.peers import Reply
 from meshcore._shrink.tally import Tally
 from meshcore._store.identity import RankSet
@@ -55,7 +55,7 @@ class Ballot:
             voter = contacts[vote.rank]
             candidates = {(c.address, c.port) for c in outcome.successor.candidates}
             if (voter.address, voter.port) in candidates:
-                return replace(answer, contacts=tuple(renumbered(contacts, outcome.survivors())))
+                return replace(answer, contacts=tuple(outcome.contacts(contacts)))
         return answer
 
     def run(self) -> None:

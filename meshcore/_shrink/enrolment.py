@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from meshcore._shrink.endpoint import Endpoint
+from meshcore._shrink.endpoint import ADDRESS_KEY, Endpoint, JobAddress, Whereabouts, tell_respawner
 from meshcore._shrink.listener import Listener
 from meshcore._shrink.local_socket import LocalSocket
 from meshcore._shrink.roster import Contact, Roster
@@ -33,7 +33,7 @@ class Enrolment:
         #: Why this rank cannot shrink, if it cannot.
         self.obstacle: str | None = None
         self._calls: Calls | None = calls
-        self._local_socket = LocalSocket(host_id)
+        self.local_socket = LocalSocket(host_id)
         # Only the join shows whether loopback is enough, so until then the port is just reserved.
         self._reservation: socket.socket | None = None
         self._port, self._address, self._store_host = 0, _UNKNOWN_ADDRESS, LOOPBACK
@@ -50,9 +50,9 @@ class Enrolment:
             self._reservation.bind(("", 0))
             self._port = self._reservation.getsockname()[1]
             if store_host:
-                own, self._store_host = _route_to(store_host)
+                own, self._store_host = route_to(store_host)
                 self._address = "" if is_loopback(own) else own
-        return f"{self._port},{self._address},{self._local_socket.name}"
+        return f"{self._port},{self._address},{self.local_socket.name}"
 
     def combine(self, offers: list[tuple[Process, str]]) -> dict[str, str]:
         """If the world cannot shrink, the key "roster" holds the reason."""
@@ -77,7 +77,7 @@ class Enrolment:
                 self.obstacle = roster
                 return
             address = LOOPBACK if roster.one_host else self._address
-            self._listener = Listener(address or None, self._port)
+            self.listen(address, self._port)
         except (CommError, OSError) as error:
             reraise_from_signal_handler(error)
             cause = format_error(error)
@@ -87,17 +87,26 @@ class Enrolment:
         is_on_rank_zeros_host = roster.candidates[0].process.host_id == process.host_id
         if client.address and client.is_in_rank_zero and is_on_rank_zeros_host:
             store_port = client.address[1]
-        self._endpoint = Endpoint(
-            Contact(process, address, self._port, self._local_socket.name),
-            roster,
-            contacts,
-            self._local_socket,
-            self._store_host,
-            seconds,
-            store_port,
-            launchers_store=client.address if client.owner is StoreOwner.LAUNCHER else None,
+        contact = Contact(process, address, self._port, self.local_socket.name)
+        job = JobAddress(roster.id, roster, self._store_host, client.address and client.address[1])
+        in_launcher = client.address if client.owner is StoreOwner.LAUNCHER else None
+        self.serve(
+            Endpoint(contact, job, contacts, self.local_socket, seconds, store_port, in_launcher)
         )
-        self._listener.serve(roster.id, lambda question: self.participant().answer(question))
+
+    def listen(self, address: str, port: int) -> int:
+        self._listener = Listener(address or None, port)
+        return self._listener.port
+
+    def serve(self, endpoint: Endpoint) -> None:
+        assert self._listener
+        self._endpoint = endpoint
+        self._listener.serve(endpoint.job.secret, lambda line: self.participant().answer(line))
+
+    def publish(self, client: StoreClient) -> None:
+        """For the default world, which is the one that other processes can join."""
+        if endpoint := self._endpoint:
+            publish_address(client, Whereabouts(endpoint.job, endpoint.contact, endpoint.seconds))
 
     @property
     def is_candidate(self) -> bool:
@@ -106,7 +115,7 @@ class Enrolment:
     def find_dead(self, ranks: Sequence[int]) -> list[int]:
         """On a candidate: those of the first world's `ranks` that are proved dead."""
         assert self._endpoint
-        return self._local_socket.find_dead(self._endpoint.contacts, ranks)
+        return self.local_socket.find_dead(self._endpoint.contacts, ranks)
 
     def participant(self) -> "Participant":
         """The first call loads the election."""
@@ -128,13 +137,20 @@ class Enrolment:
         if self._participant:
             self._participant.close()
         self._release_port()
-        self._local_socket.close()
+        self.local_socket.close()
         if self._listener:
             self._listener.close()
 
     def _release_port(self) -> None:
         if self._reservation:
             self._reservation.close()
+
+
+def publish_address(client: StoreClient, own: Whereabouts) -> None:
+    tell_respawner(own)
+    if own.contact.rank == 0 and client.address:
+        with contextlib.suppress(CommError):
+            client.publish(ADDRESS_KEY, encode(own.job))
 
 
 def _read(store: Store, rank: int) -> tuple[Roster | str, list[Contact]]:
@@ -146,7 +162,7 @@ def _read(store: Store, rank: int) -> tuple[Roster | str, list[Contact]]:
     return roster, decode(store.get("contacts"), list[Contact])
 
 
-def _route_to(host: str) -> tuple[str, str]:
+def route_to(host: str) -> tuple[str, str]:
     """Return this host's address and the other's. Connecting a UDP socket sends nothing."""
     # Given as text, even a numeric address makes Python load its IDNA tables.
     family, kind, _, _, target = socket.getaddrinfo(host.encode(), 9, type=socket.SOCK_DGRAM)[0]

@@ -28,13 +28,15 @@ from meshcore.errors import CommError
 
 def confirm(membership: Membership) -> None:
     """Wait until all voters have confirmed the new roster to its rank 0."""
+    if not membership.is_provisional:
+        return
     # After this time, another election finds out which rank is missing.
     deadline = Deadline(3 * membership.answer_timeout)
     with _as_comm_error():
         for answer in _ask_rank_zero(membership, deadline):
             if answer.is_confirmed:
                 break
-    membership.unconfirmed, membership.gets_warnings = None, True
+    membership.is_provisional, membership.gets_warnings = False, True
 
 
 def confirm_as_excluded(old: Membership, outcome: Outcome) -> None:
@@ -111,13 +113,15 @@ def watching_for_faults(membership: Membership, seconds: float) -> Iterator[None
 def _watch(membership: Membership, seconds: float, done: threading.Event) -> None:
     watched = membership.contacts[1:] if membership.rank == 0 else membership.roster.candidates[:1]
     question, peers = Question(membership.roster.id), membership.shared.peers
-    seconds = max(seconds, membership.answer_timeout)
-    deadlines = {contact.rank: Deadline(seconds) for contact in watched}
+    timeouts = {contact.rank: max(seconds, membership.answer_timeout) for contact in watched}
+    for newcomer in membership.made_by.newcomers if membership.made_by else ():
+        timeouts[newcomer.rank] = TIMEOUTS.newcomer_answer
+    deadlines = {rank: Deadline(timeout) for rank, timeout in timeouts.items()}
     while not done.wait(membership.poll_interval):
         lost = []
         for rank, reply in peers.ask_all(watched, question, membership.answer_timeout).items():
             if isinstance(reply, Answer) and (reply.is_current or reply.is_waiting):
-                deadlines[rank] = Deadline(seconds)
+                deadlines[rank] = Deadline(timeouts[rank])
             elif is_gone(reply) or not deadlines[rank].remaining:
                 lost.append(rank)
         if lost and not done.is_set():

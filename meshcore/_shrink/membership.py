@@ -3,10 +3,11 @@
 import copy
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from meshcore._shrink.endpoint import Endpoint
+from meshcore._shrink.endpoint import Endpoint, JobAddress
 from meshcore._shrink.messages import Answer, Exclusion, Notice, Question
 from meshcore._shrink.outcome import Outcome
 from meshcore._shrink.peers import Peers
@@ -59,10 +60,11 @@ class Membership:
         self.shared, self.roster, self.rank = shared, roster, rank
         #: All ranks' contacts. Empty unless this rank is a candidate.
         self.contacts = contacts
-        #: The outcome that made this roster, until all its voters have confirmed it.
-        self.unconfirmed: Outcome | None = None
-        #: This rank's number in the roster before.
-        self.previous_rank = rank
+        #: The outcome that made this roster, and whether some voter may not have confirmed it.
+        self.made_by: Outcome | None = None
+        self.is_provisional = False
+        #: This rank's number in the roster before. None if it is a newcomer.
+        self.previous_rank: int | None = rank
         #: Whether every rank on this host that goes on without this one will warn it. Only the
         #: candidates of the last confirmed roster are known to all of them.
         self.gets_warnings = True
@@ -83,6 +85,14 @@ class Membership:
     @property
     def outcome(self) -> Outcome | None:
         return self.shared.outcomes.get(self.roster.id)
+
+    @property
+    def unconfirmed(self) -> Outcome | None:
+        return self.made_by if self.is_provisional else None
+
+    @property
+    def job_address(self) -> JobAddress:
+        return replace(self.shared.endpoint.job, roster=self.roster)
 
     def pause(self, waited: Deadline) -> None:
         """Sleep between two questions to the one rank that all ranks are asking."""

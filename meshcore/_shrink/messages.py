@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 
 from meshcore._shrink.outcome import Outcome, Reason
-from meshcore._shrink.roster import Contact
+from meshcore._shrink.roster import Contact, Roster
 from meshcore._store.identity import RankSet
 from meshcore._store.proposals import ErrorRecord
 
 
 @dataclass(frozen=True)
 class Vote:
-    """One rank's call of `shrink`."""
+    """One rank's call of `shrink` or `grow`."""
 
     rank: int
     exclude: RankSet
@@ -19,7 +19,44 @@ class Vote:
     #: The call's timeout, and how much of it has passed.
     seconds: float
     elapsed: float = 0
-    is_default_timeout: bool = False
+    #: Whether a rank that answers gets the world's timeout on top of that.
+    waits_for_live_ranks: bool = False
+    #: None from `shrink`. From `grow`, only rank 0's vote has any.
+    newcomers: tuple[Contact, ...] | None = None
+    #: Whether a majority goes on even below `min_size`, to wait for newcomers.
+    accepts_fewer: bool = False
+
+
+@dataclass(frozen=True)
+class Application:
+    """A process asks to join. It repeats this until it is admitted or refused."""
+
+    contact: Contact
+    #: What must be as in the job, by topic.
+    terms: dict[str, str]
+    #: Whether it was a rank of the job, and has left only to make the size fit.
+    is_spare: bool = False
+
+
+@dataclass(frozen=True)
+class Admission:
+    outcome: Outcome
+    rank: int
+    #: All ranks' contacts, if the newcomer is a candidate.
+    contacts: tuple[Contact, ...]
+    has_launchers_store: bool
+
+
+@dataclass(frozen=True)
+class Reception:
+    """The answer to an application."""
+
+    #: The latest that the answering rank knows. Its rank 0 takes the applications.
+    roster: Roster
+    #: The seconds until the newcomer should ask again.
+    pause: float
+    refusal: str | None = None
+    admission: Admission | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +88,7 @@ class Question:
     exclusion: Exclusion | None = None
     #: To rank 0 of a new roster: the sender confirms it. This is the sender's previous rank.
     confirmation: int | None = None
+    application: Application | None = None
 
 
 @dataclass(frozen=True)
@@ -69,3 +107,4 @@ class Answer:
     #: For a confirmation: whether all have come, and the port of the new store once it is up.
     is_confirmed: bool = False
     store_port: int | None = None
+    reception: Reception | None = None

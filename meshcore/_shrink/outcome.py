@@ -1,7 +1,8 @@
 """`Outcome`: a coordinator's decision on which ranks form the next world."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 from meshcore._shrink.roster import Contact, Roster
@@ -30,17 +31,27 @@ class Outcome:
     outsiders: int
     #: The hosts of the ranks that were left out because of a fault.
     hosts: tuple[str, ...]
+    #: The processes that join, with their new ranks. They have no part in confirming the outcome.
+    newcomers: tuple[Contact, ...] = ()
 
     @property
     def confirmations(self) -> int:
-        return self.successor.size + len(list(self.excluded_voters))
+        return self.successor.size - len(self.newcomers) + len(list(self.excluded_voters))
 
     def reason(self, rank: int) -> Reason | None:
         return next((reason for reason, ranks in self.left_out.items() if rank in ranks), None)
 
-    def survivors(self) -> list[int]:
+    def previous_ranks(self) -> list[int | None]:
+        """For each rank of the successor. A newcomer has None."""
         gone = {rank for ranks in self.left_out.values() for rank in ranks}
-        return [rank for rank in range(self.successor.size + len(gone)) if rank not in gone]
+        survivors = (rank for rank in itertools.count() if rank not in gone)
+        new = {newcomer.rank for newcomer in self.newcomers}
+        return [None if rank in new else next(survivors) for rank in range(self.successor.size)]
+
+    def contacts(self, old: Sequence[Contact]) -> list[Contact]:
+        """The successor's contacts, given those of the roster before it."""
+        newcomers = iter(self.newcomers)
+        return numbered(next(newcomers) if r is None else old[r] for r in self.previous_ranks())
 
 
 def at_fault(left_out: dict[Reason, RankSet]) -> tuple[int, ...]:
@@ -54,9 +65,5 @@ def describe(left_out: dict[Reason, RankSet]) -> str:
     return ", ".join(parts) or "any loss"
 
 
-def renumbered(contacts: Sequence[Contact], survivors: Iterable[int]) -> list[Contact]:
-    result = []
-    for new_rank, old_rank in enumerate(survivors):
-        contact = contacts[old_rank]
-        result.append(replace(contact, process=replace(contact.process, rank=new_rank)))
-    return result
+def numbered(contacts: Iterable[Contact]) -> list[Contact]:
+    return [contact.renumbered(rank) for rank, contact in enumerate(contacts)]

@@ -1,11 +1,15 @@
 """`Participant`: holds a rank's current membership, and answers the other ranks' questions."""
 
+import threading
 from dataclasses import replace
+from functools import partial
 
 from meshcore._shrink.ballot import Ballot
 from meshcore._shrink.endpoint import Endpoint
+from meshcore._shrink.lobby import Lobby
 from meshcore._shrink.membership import Membership, RankState
 from meshcore._shrink.messages import Answer, Question, Vote
+from meshcore._shrink.signposts import Signpost
 from meshcore._store.codec import decode, encode
 from meshcore._util.timeouts import TIMEOUTS
 
@@ -14,7 +18,15 @@ class Participant:
     def __init__(self, endpoint: Endpoint) -> None:
         self.shared = RankState(endpoint)
         rank = endpoint.contact.rank
-        self.membership = Membership(self.shared, endpoint.roster, rank, endpoint.contacts)
+        self.membership = Membership(self.shared, endpoint.job.roster, rank, endpoint.contacts)
+        self.lobby = Lobby()
+        #: Whether this is a newcomer that has not been admitted. Its roster then has only itself.
+        self.is_applicant = False
+        self.was_asked = threading.Event()
+        #: Set if an election counts on such a newcomer. Closing its port shows that it cannot vote.
+        self.must_withdraw = False
+        self._signpost = Signpost(endpoint)
+        self._signposted: str | None = None
         #: The last that this rank has held. Its voters may still ask after this rank has moved on.
         self._ballot: Ballot | None = None
 
@@ -24,10 +36,25 @@ class Participant:
         answer = self._answer(question, membership)
         if question.vote:
             answer = self._take_vote(question, question.vote, membership, answer)
+        if self.is_applicant:
+            self.must_withdraw |= bool(question.vote or question.notice)
+            self.was_asked.set()
+        elif question.application:
+            answer = replace(answer, reception=self.lobby.receive(question.application, membership))
         return encode(answer).encode()
+
+    def put_up_signpost(self) -> None:
+        """The first candidate of each host does it, once for each roster."""
+        membership, shared = self.membership, self.shared
+        if self._signposted != membership.roster.id:
+            self._signposted = membership.roster.id
+            first = next(filter(shared.peers.is_on_this_host, membership.roster.candidates), None)
+            if first and first.rank == membership.rank:
+                shared.threads.submit(partial(self._signpost.show, membership.job_address))
 
     def close(self) -> None:
         self.shared.is_closed = True
+        self._signpost.close()
         self.shared.threads.close(TIMEOUTS.shrink_close)
         self.membership.close()
 

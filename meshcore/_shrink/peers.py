@@ -33,7 +33,7 @@ class Peers:
         self._endpoint, self._clock = endpoint, clock
 
     def address_of(self, contact: Contact) -> str:
-        return contact.address or self._endpoint.store_host
+        return contact.address or self._endpoint.job.store_host
 
     def is_on_this_host(self, contact: Contact) -> bool:
         return contact.process.host_id == self._endpoint.contact.process.host_id
@@ -69,7 +69,7 @@ class Peers:
         address = self.address_of(contact)
         if is_loopback(address) and not self.is_on_this_host(contact):
             return Liveness.NO_ANSWER  # The store is behind a tunnel, which has only its port.
-        request = f"{self._endpoint.roster.id}\n{encode(question)}".encode()
+        request = f"{self._endpoint.job.secret}\n{encode(question)}".encode()
         deadline = Deadline(seconds, self._clock)
         while deadline.remaining:
             try:

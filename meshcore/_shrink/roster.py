@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshcore._store.identity import Process
 
@@ -23,6 +23,9 @@ class Contact:
     @property
     def rank(self) -> int:
         return self.process.rank
+
+    def renumbered(self, rank: int) -> "Contact":
+        return replace(self, process=replace(self.process, rank=rank))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """`Tally`: turns votes and replies into an outcome. It uses neither the network nor a clock."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from meshcore._shrink.messages import Vote
-from meshcore._shrink.outcome import Outcome, Reason, at_fault, describe, renumbered
+from meshcore._shrink.outcome import Outcome, Reason, at_fault, describe, numbered
 from meshcore._shrink.roster import Contact, Roster
 from meshcore._store.identity import RankSet
 from meshcore._util.formatting import format_ranks
@@ -42,7 +42,7 @@ class Tally:
         self.seconds = min(self.seconds, max(vote.seconds, TIMEOUTS.shrink_after_abort))
         deadline = now + vote.seconds - vote.elapsed
         self._deadline = min(self._deadline, deadline)
-        if vote.is_default_timeout:
+        if vote.waits_for_live_ranks:
             # A live rank may be in one of torch's own calls, which meshcore does not see.
             deadline += self._longest_call
         self._deadline_if_alive = min(self._deadline_if_alive, deadline)
@@ -83,23 +83,39 @@ class Tally:
         left_out = self._left_out()
         if not self._has_majority():
             raise self._no_majority_error(left_out)
-        min_size = max(vote.min_size or 1 for vote in self.votes.values())
-        check_size(len(survivors), min_size, left_out)
+        check_size(len(survivors), 1 if self._accepts_fewer() else self._min_size(), left_out)
+        members = [self._contacts[rank] for rank in survivors]
+        newcomers = self._newcomers(survivors)
+        contacts = _by_host(members, newcomers)
         hosts = sorted({self._contacts[rank].process.host for rank in at_fault(left_out)})
         return Outcome(
-            Roster.of(renumbered(self._contacts, survivors)),
+            Roster.of(numbered(contacts)),
             left_out,
             RankSet.of(self.excluded_voters()),
             self._electorate() - len(survivors),
             tuple(hosts[:_MAX_HOSTS_LISTED]),
+            tuple(c.renumbered(rank) for rank, c in enumerate(contacts) if c in newcomers),
         )
+
+    def _min_size(self) -> int:
+        return max(vote.min_size or 1 for vote in self.votes.values())
+
+    def _accepts_fewer(self) -> bool:
+        return all(vote.accepts_fewer for vote in self.votes.values())
+
+    def _newcomers(self, survivors: list[int]) -> dict[Contact, None]:
+        """An ordered set. Only rank 0 can tell them of the outcome, and `shrink` expects none."""
+        if survivors[0] != 0 or any(vote.newcomers is None for vote in self.votes.values()):
+            return {}
+        return dict.fromkeys(self.votes[0].newcomers or ())
 
     def _voters(self) -> set[int]:
         return self.votes.keys() - self.gone
 
     def _discounted(self) -> set[int]:
         """The ranks that the majority is not counted against."""
-        if all(vote.min_size is not None for vote in self.votes.values()):
+        all_give_size = all(vote.min_size is not None for vote in self.votes.values())
+        if all_give_size and not (self._accepts_fewer() and len(self._voters()) < self._min_size()):
             return self.gone
         return self.dead if self.can_discount_dead else set()
 
@@ -149,6 +165,20 @@ class Tally:
                 "min_size to shrink on every rank."
             )
         return CommError("\n".join(lines), ranks=sorted({*self.missing(), *unproved}))
+
+
+def _by_host(members: list[Contact], newcomers: Iterable[Contact]) -> list[Contact]:
+    """A newcomer comes after the last rank of its host, so that a mesh's rows stay on one host."""
+    new_on: dict[str, list[Contact]] = {}
+    for newcomer in newcomers:
+        new_on.setdefault(newcomer.process.host_id, []).append(newcomer)
+    last_on = {member.process.host_id: member for member in members}
+    contacts = []
+    for member in members:
+        contacts.append(member)
+        if last_on[member.process.host_id] is member:
+            contacts += new_on.pop(member.process.host_id, [])
+    return contacts + [newcomer for of_host in new_on.values() for newcomer in of_host]
 
 
 def check_size(size: int, min_size: int, left_out: dict[Reason, RankSet]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from meshcore._shrink.forming import confirm_as_excluded
 from meshcore._shrink.membership import Membership, shrink_has_begun
 from meshcore._shrink.messages import Answer, Exclusion, Notice, Question, Vote
-from meshcore._shrink.outcome import Outcome, Reason, renumbered
+from meshcore._shrink.outcome import Outcome, Reason
 from meshcore._shrink.participant import Participant
 from meshcore._shrink.roster import Contact
 from meshcore._util.deadline import REAL_CLOCK, Clock, Deadline
@@ -35,10 +35,10 @@ def elect(participant: Participant, vote: Vote) -> Outcome:
     if reason:  # The thread that adopted the outcome may not have done this yet.
         old.exclude_self(Exclusion(reason, outcome))
     shared.check_not_excluded()
-    rank = outcome.survivors().index(old.rank)
+    rank = outcome.previous_ranks().index(old.rank)
     contacts = voter.new_contacts(outcome) if outcome.successor.is_candidate(rank) else []
     new = Membership(shared, outcome.successor, rank, contacts)
-    new.unconfirmed, new.previous_rank = outcome, old.rank
+    new.made_by, new.is_provisional, new.previous_rank = outcome, True, old.rank
     new.gets_warnings = old.gets_warnings and old.roster.is_candidate(old.rank)
     participant.membership = new
     old.close()
@@ -85,7 +85,7 @@ class _Voter:
     def new_contacts(self, outcome: Outcome) -> list[Contact]:
         """For a candidate of the new world. If it did not get them, it will not coordinate."""
         if self._membership.contacts:
-            return renumbered(self._membership.contacts, outcome.survivors())
+            return outcome.contacts(self._membership.contacts)
         return self._received_contacts
 
     def _vote_in(self, attempt: int) -> None:

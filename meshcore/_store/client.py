@@ -124,6 +124,11 @@ class StoreClient:
         with contextlib.suppress(CommError):
             self.threads.submit(partial(request, self._for_calls()))
 
+    def publish(self, key: str, value: str) -> None:
+        """Set a key outside the world's prefix, and outside any of torch's or the user's."""
+        root = self._socket_store or TorchStore(stores.unprefixed(self._connected().native))
+        self.call(lambda _: root.with_prefix(PREFIX).set(key, value))
+
     def start(self, request: Callable[[Store], T]) -> Future[T]:
         """Start store calls that may wait for keys. Read the outcome with `result`."""
         self._check_connected()

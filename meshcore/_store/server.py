@@ -69,7 +69,7 @@ def start_server(address: str | None, port: int, seconds: float) -> StoreServer 
         advice = file_limit_advice(error) or "Set another MASTER_PORT or MASTER_ADDR."
         message = f"rank 0 cannot listen on port {port} ({error.strerror}). {advice}"
         raise LaunchError(message) from None
-    return _serve(listener, address, seconds)
+    return serve(listener, address, seconds)
 
 
 def start_server_on_any_port(
@@ -82,10 +82,10 @@ def start_server_on_any_port(
         if preferred and (shared := _share_server(address, preferred, seconds)):
             return shared
         listener = listen_on(address, 0)
-    return _serve(listener, address, seconds)
+    return serve(listener, address, seconds)
 
 
-def _serve(listener: socket.socket, address: str | None, seconds: float) -> StoreServer:
+def serve(listener: socket.socket, address: str | None, seconds: float) -> StoreServer:
     port = listener.getsockname()[1]
     return StoreServer(address, port, seconds, listener.detach())
 

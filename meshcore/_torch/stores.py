@@ -33,16 +33,16 @@ def second_connection(store: Any) -> Any:
 @uses_private_names
 def network_address(store: Any) -> tuple[str, int] | None:
     """The host and port of the TCPStore under any prefixes, or None for another kind of store."""
-    store = _unprefixed(store)
+    store = unprefixed(store)
     return (store.host, store.port) if hasattr(store, "libuvBackend") else None
 
 
 def file_of(store: Any) -> str | None:
-    store = _unprefixed(store)
+    store = unprefixed(store)
     return getattr(store, "path", None) if isinstance(store, dist.FileStore) else None
 
 
-def _unprefixed(store: Any) -> Any:
+def unprefixed(store: Any) -> Any:
     while isinstance(store, c10d().PrefixStore):
         store = store.underlying_store
     return store

@@ -44,7 +44,7 @@ class Timeouts:
     #: A barrier on a stream raises this long before that watchdog would end the process.
     barrier_lead: float = 3.0
 
-    # Shrinking.
+    # Shrinking and growing.
 
     #: For a coordinator, or the new rank 0, to answer. A coordinator is then passed over.
     shrink_answer: float = 2.0
@@ -64,6 +64,24 @@ class Timeouts:
     #: For a connection to a rank's port to send its question, and to take the answer.
     listener_idle: float = 5.0
     listener_send: float = 0.5
+    #: The least time between a newcomer's applications.
+    application: float = 0.25
+    #: A newcomer that is silent for this long is dropped, and the job goes on without it.
+    newcomer_answer: float = 10.0
+
+    # Elastic training.
+
+    #: How often a rank checks the next for its death: on its own host, and on another.
+    local_death: float = 0.1
+    remote_death: float = 1.0
+    #: For a silent rank, in the shrink that follows the watchdog's verdict.
+    shrink_after_eviction: float = 5.0
+    #: For the spares to find the rank 0 of a new world.
+    spares_return: float = 3.0
+    #: How often `--respawn` checks whether the job has left its child out.
+    child_check: float = 1.0
+    #: For such a child to notice it. After that, it is killed.
+    left_out_child: float = 2.0
 
     # Closing.
 

@@ -12,7 +12,8 @@ from meshcore._util.formatting import format_error
 
 #: The kinds of lines that are not a verdict's. Those are in `Kind`.
 RESOLVED, ABORTED, TERMINATED = "resolved", "aborted", "terminated"
-STALLED, STRAGGLER, SHRUNK = "stalled", "straggler", "shrunk"
+STALLED, STRAGGLER = "stalled", "straggler"
+SHRUNK, GROWN, EVICTED = "shrunk", "grown", "evicted"
 
 
 @dataclass(frozen=True)

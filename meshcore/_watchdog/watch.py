@@ -1,5 +1,6 @@
 """Switching the watchdog on and off. The recorder is imported only when it is needed."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -89,6 +90,11 @@ def watch(
     if on_fault is not None and _watchdog._watcher:
         _watchdog._watcher.callbacks.on_fault = on_fault
     return _watchdog
+
+
+def abort_after() -> float:
+    """In seconds. It is infinite in an unwatched process."""
+    return _watchdog._watcher.settings.abort_after if _watchdog._watcher else math.inf
 
 
 def watch_from_import() -> None:

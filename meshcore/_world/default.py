@@ -1,7 +1,8 @@
 """The default world: the launcher's, or the one behind torch's default group."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -41,6 +42,7 @@ def init(
     `timeout` are the defaults of its meshes. `placement="host"` renumbers the ranks so that each
     host's are consecutive. `rank` and `world_size` replace a launcher, as under `mp.spawn`.
     `survive=True` sets up the backends so that this process outlives a peer, and can `shrink`.
+    With `MESHCORE_JOIN` set, it waits until that running job admits this process, in `grow`.
     The first mesh calls this if you did not. A second call returns the same world, unless it asks
     for something else.
     """
@@ -58,9 +60,8 @@ def init(
         from meshcore._world import survival
 
         survival.require_no_watchdog()
-    with default_world(device, timeout, backend, rule, place) as state:
-        if survive:
-            survival.prepare_backends(state)
+    prepare = survival.prepare_backends if survive else None
+    with default_world(device, timeout, backend, rule, place, prepare=prepare) as state:
         state.join()
         if has_distributed():
             state.install()
@@ -84,14 +85,29 @@ def default_world(
     backend: BackendArgument = None,
     placement: str = "rank",
     place: _Place = None,
+    *,
+    prepare: Callable[[WorldState], None] | None = None,
+    first_backend: BackendArgument = None,
 ) -> Iterator[WorldState]:
-    """Yield the default world. A new one has not joined yet, and closes if its first use fails."""
+    """Yield the default world. A new one closes if its first use fails.
+
+    It has not met the other ranks yet, unless it has joined a running job. `prepare` runs before
+    any group is made. `first_backend` is that of the mesh which will make torch's default group.
+    """
+    prepare = prepare or (lambda state: None)
     if WorldState.default is not None:
         WorldState.default.require_open()
+        prepare(WorldState.default)
         yield WorldState.default
         return
     events.load_subscribers()
-    if tables.default_group() is None:
+    if running_job := os.environ.get("MESHCORE_JOIN", "").strip():
+        from meshcore._world.join import join_named_job
+
+        settings = new_state(Origin(JoinRequest(0, 1, None, placement)), device, timeout, backend)
+        prepare(settings)
+        state = join_named_job(settings, running_job, first_backend)
+    elif tables.default_group() is None:
         state = new_state(launched(placement, place), device, timeout, backend)
         state.diagnoser.is_default = True
     else:
@@ -102,6 +118,7 @@ def default_world(
         state.install_as_default(TorchBridge(state.close_by_user))
     WorldState.default = state
     try:
+        prepare(state)
         yield state
     except BaseException as error:
         state.close(error, abort=True)

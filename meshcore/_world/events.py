@@ -8,14 +8,15 @@ from meshcore._plugins.registry import registry
 
 
 @dataclass(frozen=True)
-class Shrunk:
-    """The result of a shrink. The ranks are the old world's."""
+class Resized:
+    """The result of a shrink or a grow. The ranks are the old world's."""
 
     message: str
     ranks_at_fault: tuple[int, ...]
     hosts_at_fault: tuple[str, ...]
     #: Whether this process is the new world's rank 0.
     is_rank_zero: bool
+    has_grown: bool
 
 
 class Subscriber:
@@ -29,12 +30,12 @@ class Subscriber:
         """That meeting may have renumbered this rank, or moved the store."""
 
     def interrupted(self) -> None:
-        """A shrink is ending the world. Any thread may announce it, and more than once."""
+        """A shrink or grow is ending the world. Any thread may announce it, and more than once."""
 
     def replaced(self, scope: str, launchers_store: tuple[str, int] | None) -> None:
-        """A shrink has made a new world, which is about to connect. `scope` is unique to it."""
+        """The new world is about to connect. `scope` is unique to it."""
 
-    def shrunk(self, result: Shrunk) -> None:
+    def resized(self, result: Resized) -> None:
         """Announced once the new world is connected."""
 
     def closing(self, crash: BaseException | None) -> None:

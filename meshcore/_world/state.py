@@ -45,13 +45,14 @@ class WorldState:
     def __init__(
         self,
         world: object,
+        make: Callable[..., "WorldState"],
         origin: Origin,
         device: object,
         timeout: Timeout | None,
         backend: BackendArgument = None,
     ) -> None:
         #: The public `World` that wraps this. `world_of` returns it with its type.
-        self.world = world
+        self.world, self._make = world, make
         self.origin, self.size = origin, origin.request.size
         self.assignment = RankAssignment(origin.request.rank)
         self.wanted_device = devices.as_device(device) or torch.device(devices.automatic_type())
@@ -68,8 +69,8 @@ class WorldState:
         self.error: MeshcoreError | None = None
         #: What the mesh layer keeps for each world.
         self.meshes: Any = None
-        #: Each rank's rank in the world that this one was shrunk from.
-        self.previous_ranks: Sequence[int] = range(self.size)
+        #: Each rank's rank in the world that this one has replaced, or None if it is new.
+        self.previous_ranks: Sequence[int | None] = range(self.size)
         self.interrupter = Interrupter(self)
         #: What `shrink` needs. None until the ranks have met.
         self.enrolment: Enrolment | None = None
@@ -140,23 +141,28 @@ class WorldState:
             self.groups.one_host = self.assignment.one_host
             self.diagnoser.connect(client, self.rank)
             enrolment.finish(client, self.diagnoser.process, seconds)
+            if self.diagnoser.is_default:
+                enrolment.publish(client)
             on_failure.pop_all()
         self.enrolment = enrolment
         if enrolment.is_candidate:
             self.diagnoser.find_dead = enrolment.find_dead
 
-    def take_over(
-        self, old: "WorldState", previous: Sequence[int], client: StoreClient | None, one_host: bool
-    ) -> None:
-        """In place of `join`, for a world that a shrink has made of `old`."""
-        self.previous_ranks, self.devices = previous, dict(old.devices)
-        self.choice, self._has_default_timeout = old.choice, old._has_default_timeout
-        self.assignment = RankAssignment(self.rank, old._local_rank(), one_host)
-        self.groups.one_host, self.groups.checked = one_host, old.groups.checked
-        self._joined = True
+    def successor(
+        self, rank: int, previous: Sequence[int | None], client: StoreClient | None, one_host: bool
+    ) -> "WorldState":
+        """A world with this one's settings, whose ranks an election has brought together."""
+        request = replace(self.origin.request, rank=rank, size=len(previous))
+        new = self._make(Origin(request, simulated=self.origin.simulated), self.wanted_device, None)
+        new.previous_ranks, new.devices = previous, dict(self.devices)
+        new.choice, new._has_default_timeout = self.choice, self._has_default_timeout
+        new.assignment = RankAssignment(rank, self._local_rank(), one_host)
+        new.groups.one_host, new.groups.checked = one_host, self.groups.checked
+        new._joined = True
         if client:
-            self.diagnoser.connect(client, self.rank)
-        self._register_with_process()
+            new.diagnoser.connect(client, rank)
+        new._register_with_process()
+        return new
 
     def device_for(self, device_type: str) -> torch.device:
         """This rank's device of a type. It is chosen and bound on first use."""

@@ -41,7 +41,7 @@ class World:
             raise MeshError(f"store must be a torch.distributed.Store, got {store!r}.")
         join = partial(join_store, StoreClient(store)) if size > 1 else None
         origin = Origin(JoinRequest(rank, size, job_id_from_user()), join)
-        self._state = WorldState(self, origin, device, timeout)
+        self._state = WorldState(self, partial(new_state, kind=type(self)), origin, device, timeout)
         self._state.join()
 
     @classmethod
@@ -72,8 +72,11 @@ class World:
         return self._state.error is not None
 
     @property
-    def previous_ranks(self) -> tuple[int, ...]:
-        """Each rank's number before the `shrink` that made this world, or else its number now."""
+    def previous_ranks(self) -> tuple[int | None, ...]:
+        """Each rank's number before the `shrink` or `grow` that made this world, if any.
+
+        A rank that has joined has None. In a first world, each has its number now.
+        """
         return tuple(self._state.previous_ranks)
 
     @property
@@ -109,8 +112,18 @@ class World:
         """
         from meshcore._world.shrink import shrink
 
-        make = partial(new_state, kind=type(self))
-        return world_of(shrink(self._state, make, exclude, min_size, timeout))
+        return world_of(shrink(self._state, exclude, min_size, timeout))
+
+    def grow(self) -> "World":
+        """Return a new world with the processes that wait to join, or this one. Collective.
+
+        Those are the processes that have `MESHCORE_JOIN` set, and have reached their `init` or
+        first mesh. Call it with no call in flight. A new world closes this one, as `shrink` does.
+        The ranks keep their order, and a newcomer comes after the last rank of its host.
+        """
+        from meshcore._world.grow import grow
+
+        return world_of(grow(self._state))
 
     def close(self, abort: bool = False) -> None:
         """End every group, then the store. All ranks call it; repeating it is harmless.
@@ -153,7 +166,7 @@ def world_of(state: WorldState) -> World:
 def new_state(origin: Origin, *settings: Any, kind: type[World] = World) -> WorldState:
     """A world that has not met the other ranks yet. Its first collective call does that."""
     world = object.__new__(kind)
-    world._state = WorldState(world, origin, *settings)
+    world._state = WorldState(world, partial(new_state, kind=kind), origin, *settings)
     return world._state
 
 

@@ -6,6 +6,7 @@ import os
 
 import psutil
 
+from meshcore._launch.addresses import parse_address
 from meshcore._launch.detect import launch_in
 from meshcore._launch.ports import CUSTOMARY_PORT
 from meshcore._util.formatting import format_list
@@ -13,12 +14,10 @@ from meshcore.errors import MeshError
 
 
 def address(text: str) -> tuple[str, int]:
-    host, colon, port = text.strip().removeprefix("tcp://").rpartition(":")
-    if not colon and not port.isdecimal():
-        host, port = port, str(CUSTOMARY_PORT)
-    if not (port.strip().isdecimal() and 0 < int(port) < 2**16):
-        raise argparse.ArgumentTypeError(f"expected HOST:PORT, as in node-a:29500, got {text!r}")
-    return host.strip("[] ") or "127.0.0.1", int(port)
+    try:
+        return parse_address(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def default_address() -> tuple[str, int]:

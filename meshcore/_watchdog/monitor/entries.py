@@ -37,6 +37,12 @@ def aborted(verdict: Verdict, statuses: Statuses, waited: float) -> ReportEntry:
     return replace(entry, kind=report.ABORTED, message=message, seconds=round(waited, 1))
 
 
+def evicted(verdict: Verdict, statuses: Statuses, waited: float) -> ReportEntry:
+    what = f"ending {format_ranks(verdict.ranks)}" if verdict.ranks else "aborting all groups"
+    message = f"{what}, after {waited:.0f} s without progress. The job goes on from its snapshot."
+    return replace(aborted(verdict, statuses, waited), kind=report.EVICTED, message=message)
+
+
 def terminated(verdict: Verdict, statuses: Statuses, blamed: tuple[int, ...]) -> ReportEntry:
     """`blamed` is from the hang's own verdict, for which more hosts may have been in reach."""
     if blamed and verdict.kind == Kind.UNDECIDED:

@@ -36,7 +36,7 @@ class _Hang:
 class NextStep:
     #: Seconds until the next survey. None if no rank is waiting.
     again_in: float | None = None
-    #: If the job must be ended: the line that says so.
+    #: If the job or its ranks at fault must be ended: the line that says so.
     abort: ReportEntry | None = None
 
 
@@ -57,7 +57,9 @@ class FaultTracker:
         self.known, self._hang = known, None
         self._inherits_excuses = known.has_expected_waits
 
-    def examine_hang(self, statuses: Statuses, settings: Settings, now: float) -> NextStep:
+    def examine_hang(
+        self, statuses: Statuses, settings: Settings, now: float, *, is_elastic: bool = False
+    ) -> NextStep:
         statuses = without_unproved_waits(statuses)
         has_long_waits = bool(overdue(statuses, settings.overdue))
         unexcused = self._seconds_unexcused(statuses, settings, now)
@@ -88,7 +90,10 @@ class FaultTracker:
                 self._announce_hang(hang, verdict, statuses)
                 due = settings.abort_after
         if waited >= settings.abort_after:
-            return NextStep(abort=entries.aborted(verdict, statuses, waited))
+            end = (
+                entries.evicted if is_elastic and _can_heal(verdict, statuses) else entries.aborted
+            )
+            return NextStep(abort=end(verdict, statuses, waited))
         interval = max(waited / 8, TIMEOUTS.shortest_survey_interval)
         return NextStep(min(interval, TIMEOUTS.longest_survey_interval, due - waited))
 
@@ -198,6 +203,12 @@ class FaultTracker:
             # Ranks that were only waiting get killed by a timeout, or by whoever cancels the job.
             return verdict.kind != Kind.DIED or not all(statuses[r].is_waiting for r in others)
         return verdict.kind in (Kind.DIED, Kind.ENDED) and kind == Kind.ABSENT
+
+
+def _can_heal(verdict: Verdict, statuses: Statuses) -> bool:
+    """A bug would only come again, and the loss of most ranks would lose the snapshots."""
+    is_bug = verdict.kind in (Kind.MISMATCH, Kind.DEADLOCK, Kind.NAN)
+    return not is_bug and 2 * len(verdict.ranks) <= len(statuses)
 
 
 def _stands(status: Status, settings: Settings) -> bool:

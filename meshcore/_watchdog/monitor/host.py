@@ -6,9 +6,11 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from meshcore._diagnosis import call_log
 from meshcore._diagnosis.status import Statuses
 from meshcore._diagnosis.stragglers import Arrivals, ClockOffset
 from meshcore._diagnosis.verdict import Cause, Departure
@@ -46,6 +48,10 @@ class Host:
     @property
     def is_whole_job(self) -> bool:
         return len(self.ranks) == self.hello.size
+
+    @property
+    def is_elastic(self) -> bool:
+        return any(rank.log.words[call_log.IS_ELASTIC] for rank in self.all())
 
     def all(self) -> list[Rank]:
         return [rank for _, rank in sorted(self.ranks.copy().items())]
@@ -145,9 +151,8 @@ class Host:
                 rank.held_since = None
                 rank.send(messages.Release())
 
-    def abort_ranks(self) -> None:
-        """Order all ranks to exit, and kill those that cannot, being stopped or holding the GIL."""
-        ranks = self.all()
+    def abort_ranks(self, ranks: Sequence[Rank]) -> None:
+        """Order them to exit, and kill those that cannot, being stopped or holding the GIL."""
         for rank in ranks:
             rank.send(messages.Abort())
         deadline = time.monotonic() + TIMEOUTS.kill_delay

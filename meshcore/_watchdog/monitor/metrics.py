@@ -22,7 +22,14 @@ if TYPE_CHECKING:
     from prometheus_client import Metric
 
 #: Each count is there from the start, or Prometheus would miss its first increase.
-_KINDS = (*Kind, report.ABORTED, report.TERMINATED, report.STALLED, report.STRAGGLER)
+_KINDS = (
+    *Kind,
+    report.ABORTED,
+    report.EVICTED,
+    report.TERMINATED,
+    report.STALLED,
+    report.STRAGGLER,
+)
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Reporter:
     def _with_note(self, entry: ReportEntry) -> ReportEntry:
         if self._sees_whole_job() or self._is_about_own_ranks(entry):
             return entry
-        if entry.kind in (report.RESOLVED, report.ABORTED):
+        if entry.kind in (report.RESOLVED, report.ABORTED, report.EVICTED):
             return entry
         note = "The store does not answer, so no other host was asked."
         if self._host.store is None:

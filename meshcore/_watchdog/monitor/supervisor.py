@@ -184,7 +184,12 @@ class Supervisor:
             if self._pending_abort or not self._may_abort():
                 return
             self._pending_abort = Abort(host, self._connection, announcement)
+        is_eviction = announcement.entry.kind == report.EVICTED
+        if is_eviction and not self._may_abort():
+            return
         host.notify(announcement.entry)
+        if is_eviction:
+            self._evict(announcement.entry.ranks)
 
     def _may_abort(self) -> bool:
         """Any client can write to the store, so only a job that set `abort_after` is ended."""
@@ -233,7 +238,9 @@ class Supervisor:
             time.sleep(TIMEOUTS.second_survey)
             now, statuses = time.monotonic(), self._survey(failed) or statuses
             faults.examine_end(statuses, host.settings, last_chance=True)
-        next_step = faults.examine_hang(statuses, host.settings, time.monotonic())
+        next_step = faults.examine_hang(
+            statuses, host.settings, time.monotonic(), is_elastic=host.is_elastic
+        )
         faults.examine_stall(statuses, host.settings)
         again_in = next_step.again_in
         if again_in is None and overdue:  # The survey did not confirm the wait.
@@ -242,7 +249,9 @@ class Supervisor:
         lines = [*self._entries, next_step.abort] if next_step.abort else self._entries.copy()
         self._entries.clear()
         last = self._reporter.announce_survey(lines, statuses, ending=failed)
-        if last and next_step.abort:
+        if last and last.entry.kind == report.EVICTED:
+            self._evict(last.entry.ranks)
+        elif last and next_step.abort:
             self._pending_abort = Abort(host, self._connection, last)
         if failed or not host.failures:
             host.release(now)
@@ -277,7 +286,12 @@ class Supervisor:
 
     def _abort(self) -> None:
         self._aborted, self._pending_abort = True, None
-        self._host.abort_ranks()
+        self._host.abort_ranks(self._host.all())
+
+    def _evict(self, ranks: tuple[int, ...]) -> None:
+        """The other ranks make a new world, which has monitors of its own."""
+        self._aborted = True
+        self._host.abort_ranks([rank for rank in self._host.all() if rank.hello.rank in ranks])
 
     def _disconnect(self) -> None:
         """Leave the ranks' final statuses in the store for later surveys, and disconnect."""

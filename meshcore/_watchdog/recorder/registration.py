@@ -23,7 +23,7 @@ from meshcore._util.formatting import format_error
 from meshcore._util.signals import from_signal_handler, reraise_from_signal_handler
 from meshcore._util.sockets import readable
 from meshcore._util.threads import ThreadPool, wait_for_future
-from meshcore._watchdog import expected, messages, report
+from meshcore._watchdog import eviction, expected, messages, report
 from meshcore._watchdog.bus import Bus
 from meshcore._watchdog.recorder.callbacks import Callbacks
 from meshcore._watchdog.recorder.link import Link, standard_descriptors_taken
@@ -159,6 +159,7 @@ class Registration:
             while not self._ending:
                 self.recorder.words[call_log.HEARTBEAT] = time.monotonic_ns()
                 self.recorder.words[call_log.CALLBACKS] = len(self._callbacks.running)
+                self.recorder.words[call_log.IS_ELASTIC] = eviction.handler is not None
                 self._link.flush()
                 if not self.has_left:
                     self.recorder.poll()
@@ -208,6 +209,10 @@ class Registration:
         words[call_log.HAS_CALLBACK] = self._callbacks.on_fault is not None
         words[call_log.CALLBACKS] = len(self._callbacks.running)
         words[call_log.NOTICES] += 1
+        if entry.kind == report.EVICTED and (handler := eviction.handler):
+            if self.hello.rank in entry.ranks:
+                _abort()
+            handler(entry)
 
     def _note_lost_monitor(self) -> None:
         """Mark this rank as unwatched, or other monitors would report its silence as a fault."""

@@ -134,10 +134,10 @@ class Watcher:
     def world_shrunk(self, scope: str, first_store: tuple[str, int] | None) -> None:
         self._shrunk = scope, first_store
 
-    def announce_shrink(self, result: events.Shrunk) -> None:
+    def announce_resize(self, result: events.Resized) -> None:
         identity = JobIdentity.from_environment()
         entry = report.ReportEntry(
-            kind=report.SHRUNK,
+            kind=report.GROWN if result.has_grown else report.SHRUNK,
             ranks=result.ranks_at_fault,
             message=result.message,
             hosts=result.hosts_at_fault,
@@ -272,8 +272,8 @@ class _WorldSubscriber(events.Subscriber):
     def replaced(self, scope: str, launchers_store: tuple[str, int] | None) -> None:
         self._watcher.world_shrunk(scope, launchers_store)
 
-    def shrunk(self, result: events.Shrunk) -> None:
-        self._watcher.announce_shrink(result)
+    def resized(self, result: events.Resized) -> None:
+        self._watcher.announce_resize(result)
 
     def closing(self, crash: BaseException | None) -> None:
         self._watcher.leave(crash)

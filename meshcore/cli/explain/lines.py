@@ -15,10 +15,10 @@ from meshcore._watchdog.evidence_file import EvidenceFile
 from meshcore._watchdog.report import ReportEntry
 from meshcore.errors import MeshError
 
-#: These kinds say that a job is slow or idle, and not that it has failed.
-_WARNINGS = (report.RESOLVED, report.STRAGGLER, report.STALLED)
+#: These kinds say that a job is slow, idle or larger, and not that it has failed.
+_WARNINGS = (report.RESOLVED, report.STRAGGLER, report.STALLED, report.GROWN)
 #: These kinds cannot be resolved.
-_FINAL = ("died", "backend", report.SHRUNK, report.ABORTED)
+_FINAL = ("died", "backend", report.SHRUNK, report.ABORTED, report.EVICTED)
 #: A line's time is in whole seconds.
 _TIME_ERROR = 2
 _ENTRY_START = re.compile(r'(?=\{\s*"kind")')

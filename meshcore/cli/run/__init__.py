@@ -1,4 +1,4 @@
-"""Run a script in this process, with the watchdog on.
+"""Run a script with the watchdog on.
 
 It is a wrapper under any launcher, and starts no ranks. Ranks that the script starts are watched.
 A script that was written for torchrun also runs under srun and mpirun this way.
@@ -7,12 +7,13 @@ examples:
   torchrun --nproc-per-node 8 -m meshcore run train.py --lr 3e-4
   srun meshcore run --warn-after 60 --report faults.jsonl train.py
   meshcore run --abort-after 300 -m package.train
+  srun meshcore run --respawn 3 --abort-after 300 elastic_train.py
 """
 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from meshcore._watchdog import report
@@ -29,6 +30,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--abort-grace", metavar="S", help="how long an abort waits for on_fault (default: 60)")
     add("--report", metavar="FILE", help="append a line of JSON for each fault")
     add("--metrics", metavar="FILE", help="keep a file of Prometheus metrics up to date")
+    add("--respawn", metavar="N", type=_count, help="replace a lost rank, at most this many times")
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(
+            f"expected how many times, as in --respawn 3, got {text!r}"
+        )
+    return int(text)
 
 
 def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -62,8 +72,19 @@ def run(options: argparse.Namespace) -> NoReturn:
             "TORCH_DEVICE_BACKEND_AUTOLOAD keeps the watchdog from starting. Unset it, or call "
             "meshcore.watch() in the script."
         )
-    variables = torchrun_variables() | settings.as_environment() | {RUN_VARIABLE: str(os.getpid())}
+    variables = torchrun_variables() | settings.as_environment()
     # Keep the interpreter's own options, such as the -u that torchrun passes.
     flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     flags = flags[:-1] if flags[-1:] == ["-m"] else flags
-    os.execve(sys.executable, [sys.executable, *flags, *program], os.environ | variables)
+
+    def execute(more: Mapping[str, str]) -> NoReturn:
+        environment = {**os.environ, **variables, **more, RUN_VARIABLE: str(os.getpid())}
+        os.execve(sys.executable, [sys.executable, *flags, *program], environment)
+
+    if not options.respawn:
+        execute({})
+    if sys.platform != "linux":
+        raise MeshError("--respawn needs Linux.")
+    from meshcore.cli.run.respawn import supervise
+
+    supervise(execute, options.respawn)

@@ -17,7 +17,7 @@ from meshcore import (
     init_device_mesh,
 )
 from meshcore._shrink import ballot, forming, roster, voting
-from meshcore._world import shrink as shrinking
+from meshcore._world.succession import Succession
 from support.expect import assert_all_raise
 from support.ranks import await_exit, outcomes
 from support.shrinking import (
@@ -237,7 +237,7 @@ STEPS = {
     "before it confirms": (forming, "confirm", 3),
     "before it starts the new store": (forming, "find_store", 1),
     "the new store's host": (forming, "join_store", 1),
-    "while the groups connect": (shrinking._Shrink, "_connect", 2),
+    "while the groups connect": (Succession, "_connect", 2),
 }
 
 

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from meshcore._shrink.endpoint import Endpoint
+from meshcore._shrink.endpoint import Endpoint, JobAddress
 from meshcore._shrink.local_socket import LocalSocket
 from meshcore._shrink.messages import Question
 from meshcore._shrink.peers import Peers
@@ -32,8 +32,9 @@ def time():
 def ask(closed_port, time):
     def ask(local_name):
         contact = Contact(Process(0, host_id="here"), "127.0.0.1", closed_port, local_name)
-        endpoint = Endpoint(contact, Roster.of([contact]), [], own, "127.0.0.1", 60, joined_at=0)
-        return Peers(endpoint, time.clock).ask(contact, Question(endpoint.roster.id), 20)
+        job = JobAddress("secret", Roster.of([contact]), "127.0.0.1")
+        endpoint = Endpoint(contact, job, [], own, 60, joined_at=0)
+        return Peers(endpoint, time.clock).ask(contact, Question(job.roster.id), 20)
 
     with contextlib.closing(LocalSocket("here")) as own:
         yield ask

@@ -83,7 +83,7 @@ def test_how_long_each_rank_is_awaited():
 
 def test_the_default_timeout_also_covers_an_unseen_call_of_a_live_rank():
     counted = Tally(contacts(5), 0, longest_call=100)
-    counted.add_vote(Vote(0, RankSet(), None, seconds=100, is_default_timeout=True), now=0)
+    counted.add_vote(Vote(0, RankSet(), None, seconds=100, waits_for_live_ranks=True), now=0)
     counted.add_silence(1)
     for rank in (2, 3, 4):
         counted.add_answer(rank, now=1, is_waiting=False)
