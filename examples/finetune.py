@@ -1,6 +1,6 @@
-"""Fine-tune a Hugging Face language model on a text file, with FSDP2. It needs `transformers`.
+"""Fine-tune a Hugging Face model with FSDP2, and go on if a rank dies. It needs `transformers`.
 
-torchrun --standalone --nproc-per-node 2 finetune.py my.txt
+torchrun --standalone --nproc-per-node 4 -m meshcore run --respawn 3 finetune.py my.txt
 """
 
 import argparse
@@ -12,52 +12,47 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import meshcore
+import meshcore.elastic
 
-CONTEXT, WINDOWS_PER_RANK = 32, 2
-
+CONTEXT, BATCH = 32, 8
 parser = argparse.ArgumentParser(description="Fine-tune a language model on a text file.")
-parser.add_argument("text", type=Path)
-parser.add_argument(
-    "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
-)
+parser.add_argument("text", type=argparse.FileType(encoding="utf-8-sig", errors="replace"))
+parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, or a folder")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--output", type=Path, default=Path("finetuned"))
 options = parser.parse_args()
-if not options.text.is_file():
-    parser.error(f"there is no file {options.text}")
-
 tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
-text = options.text.read_text(encoding="utf-8-sig", errors="replace")
-tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+tokens = torch.tensor(tokenizer(options.text.read(), verbose=False).input_ids)
 if len(tokens) < CONTEXT:
     parser.error(f"the text needs at least {CONTEXT} tokens, and has {len(tokens)}")
 windows = tokens.unfold(0, CONTEXT, 1)
 
-mesh = meshcore.init_device_mesh("auto", (-1,), mesh_dim_names=("dp",))
-dp = mesh.comm("dp")
-model: Any = AutoModelForCausalLM.from_pretrained(options.model).train()
-for module in model.modules():
-    if type(module).__name__ in model._no_split_modules:  # The transformer's blocks.
-        fully_shard(module, mesh=mesh)
-fully_shard(model, mesh=mesh)
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
-torch.manual_seed(dp.rank)
-for step in range(options.steps):
-    batch = windows[torch.randint(len(windows), (WINDOWS_PER_RANK,))].to(mesh.device)
-    loss = model(input_ids=batch, labels=batch).loss
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    dp.all_reduce(loss.detach(), op="avg")
-    if dp.rank == 0:
-        print(f"step {step:3}  loss {loss.item():.3f}", flush=True)
+@meshcore.elastic.run()
+def train(state: meshcore.elastic.State) -> None:
+    mesh = meshcore.init_device_mesh("auto", (-1,))
+    model: Any = AutoModelForCausalLM.from_pretrained(options.model).train()
+    blocks = [part for part in model.modules() if type(part).__name__ in model._no_split_modules]
+    for part in (*blocks, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    state.track(model=model, optimizer=optimizer)  # After a fault, this restores them.
+    batches = meshcore.elastic.Batches(len(windows), BATCH, mesh)
+    for step in state.steps(options.steps):
+        batch = windows[batches[step]].to(mesh.device)
+        loss = model(input_ids=batch, labels=batch).loss * batches.weight
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        mesh.comm().all_reduce(loss.detach(), op="avg")
+        if mesh.get_rank() == 0:
+            print(f"step {step:3} on {mesh.size()} ranks: loss {loss.item():.3f}", flush=True)
+    weights = get_model_state_dict(model, options=StateDictOptions(True, cpu_offload=True))
+    mesh.comm().barrier()  # On a GPU the calls were only queued. This raises if one failed.
+    if mesh.get_rank() == 0:
+        model.save_pretrained(options.output, state_dict=weights)
+        tokenizer.save_pretrained(options.output)
+        print(f"saved the model in {options.output}")
 
-on_rank_zero = StateDictOptions(full_state_dict=True, cpu_offload=True)
-weights = get_model_state_dict(model, options=on_rank_zero)
-dp.barrier()  # On a GPU the calls were only queued. This raises if one failed.
-if dp.rank == 0:
-    model.save_pretrained(options.output, state_dict=weights)
-    tokenizer.save_pretrained(options.output)
-    print(f"saved the model in {options.output}")
+
+train()

@@ -1,7 +1,7 @@
 """`Lobby`: the processes that wait to join, as rank 0 knows them."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -44,6 +44,7 @@ class Lobby:
             return Reception(outcome.successor if outcome else membership.roster, self._pause())
         reception = Reception(membership.roster, self._pause())
         if (rank := _rank_of(application.contact, membership)) is not None:
+            self._forget([application.contact])
             return replace(reception, admission=_admission(rank, membership))
         now = self._clock.now()
         with self._lock:
@@ -64,14 +65,21 @@ class Lobby:
             entry.refusal = entry.refusal or obstacle or _difference(entry.application.terms, terms)
         return [entry.application for entry in entries if entry.is_reachable and not entry.refusal]
 
-    def call_up(self, contacts: list[Contact], membership: Membership) -> list[Contact]:
-        """Take newcomers out of the lobby, and return those that still answer."""
+    def still_waiting(
+        self, waiting: list[Application], membership: Membership
+    ) -> list[Application]:
+        """Ask them now. That also tells them to expect their admission."""
         peers, question = membership.shared.peers, Question(membership.roster.id)
-        replies = peers.ask_all(numbered(contacts), question, TIMEOUTS.shrink_probe)
+        contacts = numbered(application.contact for application in waiting)
+        replies = peers.ask_all(contacts, question, TIMEOUTS.shrink_probe)
+        present = {i for i, r in replies.items() if isinstance(r, Answer) and r.is_applicant}
+        self._forget(each.contact for index, each in enumerate(waiting) if index not in present)
+        return [each for index, each in enumerate(waiting) if index in present]
+
+    def _forget(self, contacts: Iterable[Contact]) -> None:
         with self._lock:
             for contact in contacts:
                 self._entries.pop(contact, None)
-        return [c for index, c in enumerate(contacts) if isinstance(replies[index], Answer)]
 
     def _pause(self) -> float:
         return max(TIMEOUTS.application, len(self._entries) / _MAX_QUESTIONS_PER_SECOND)

@@ -108,3 +108,5 @@ class Answer:
     is_confirmed: bool = False
     store_port: int | None = None
     reception: Reception | None = None
+    #: Whether the process waits to be admitted.
+    is_applicant: bool = False

@@ -39,6 +39,7 @@ class Participant:
         if self.is_applicant:
             self.must_withdraw |= bool(question.vote or question.notice)
             self.was_asked.set()
+            answer = replace(answer, is_applicant=True)
         elif question.application:
             answer = replace(answer, reception=self.lobby.receive(question.application, membership))
         return encode(answer).encode()

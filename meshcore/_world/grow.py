@@ -21,10 +21,9 @@ Choose = Callable[[list[Application]], list[Application]]
 def grow(old: WorldState, choose: Choose = list, vote: Vote | None = None) -> WorldState:
     """`vote` has the timeout, and the `min_size` that counts if a rank is lost meanwhile."""
     old.require_open()
-    if (participant := _participant(old)) is None:
+    if _participant(old) is None:
         return old
-    chosen = [application.contact for application in choose(waiting(old))]
-    newcomers = participant.lobby.call_up(chosen, participant.membership)
+    newcomers = [application.contact for application in choose(waiting(old, ask=True))]
     with old.agreement(range(old.size), "growing the world", old.choice.timeout) as agreement:
         if not agreement.round("newcomers", len(newcomers)):
             return old
@@ -38,8 +37,8 @@ def grow(old: WorldState, choose: Choose = list, vote: Vote | None = None) -> Wo
     return replace_world(old, replace(vote, newcomers=tuple(newcomers)))
 
 
-def waiting(state: WorldState) -> list[Application]:
-    """On rank 0: the newcomers that could be admitted. It does not communicate."""
+def waiting(state: WorldState, *, ask: bool = False) -> list[Application]:
+    """On rank 0: the newcomers that could be admitted. Without `ask`, one may just have died."""
     if (participant := _participant(state)) is None:
         return []
     participant.put_up_signpost()
@@ -51,7 +50,8 @@ def waiting(state: WorldState) -> list[Application]:
     except UnsupportedError as error:
         return participant.lobby.waiting({}, str(error).rstrip("."))
     assert request
-    return participant.lobby.waiting(terms_of(state, request), None)
+    found = participant.lobby.waiting(terms_of(state, request), None)
+    return participant.lobby.still_waiting(found, participant.membership) if ask else found
 
 
 def terms_of(state: WorldState, default: Request) -> dict[str, str]:

@@ -50,6 +50,9 @@ class Batches:
             return [index for _, index in places]
         return [int(self._order(epoch)[index]) for epoch, index in places]
 
+    def __iter__(self) -> Iterator[list[int]]:
+        raise MeshError("That would start at step 0 after every fault. Use since(state.step).")
+
     def since(self, step: int) -> Iterator[list[int]]:
         """This rank's samples for each step from `step` on, as a DataLoader's `batch_sampler`."""
         return map(self.__getitem__, itertools.count(step))

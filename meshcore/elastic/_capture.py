@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 @dataclass(frozen=True)
 class Captured:
     bundles: dict[str, Bundle]
-    #: A line for each object and each shared tensor. They must be the same on all ranks.
+    #: A line for each shared tensor. They must be the same on all ranks.
     outline: list[str]
 
 
@@ -73,7 +73,6 @@ def capture(objects: Mapping[str, Tracked], owner: str, memory: Memory) -> Captu
             if info.mesh is not None:
                 packer = by_layout.setdefault((info.mesh, info.placements), _Packer())
             packer.add(item.index.fqn, tuple(item.tensor_data.chunk.offsets), local)
-        outline.append(f"{name} as its own" if tracked.is_own else name)
         if not tracked.is_own:
             outline += [f"{key} of {list(i.shape)} {i.dtype}" for key, i in infos.items()]
     packers = {_bundles.REPLICATED: replicated} | {p.id(): p for p in by_layout.values()}

@@ -151,7 +151,7 @@ class Job:
             world.close(error, abort=True)
             raise error
         is_communication = isinstance(error, CommError | dist.DistError) or member.is_interrupted
-        fault = Fault(format_error(error), not is_communication, isinstance(error, RuntimeError))
+        fault = Fault(_summary(error), not is_communication, isinstance(error, RuntimeError))
         step = self._end_attempt()
         if not member.shrink():
             return self._rejoin_unless(False)
@@ -256,3 +256,9 @@ class Job:
             return self._error
         plan.error.__cause__ = self._error
         return plan.error
+
+
+def _summary(error: Exception) -> str:
+    """`load_state_dict` gives its reason on a second line."""
+    text, lines = format_error(error), str(error).strip().splitlines()
+    return f"{text} {lines[1].strip()}" if text.endswith(":") and lines[1:] else text

@@ -152,12 +152,12 @@ def _difference(outlines: list[list[str]]) -> MismatchError:
     lines = (line for outline in outlines for line in outline)
     line = next((line for line in lines if not all(line in each for each in sets)), None)
     if line is None:
-        return MismatchError("The tracked state differs: the ranks track it in different orders.")
+        return MismatchError("The tracked state differs: the ranks list it in different orders.")
     having = [rank for rank, each in enumerate(sets) if line in each]
     lacking = [rank for rank, each in enumerate(sets) if line not in each]
     return MismatchError(
         f"The tracked state differs: there is {line} on {format_ranks(having)}, but not on "
-        f"{format_ranks(lacking)}. Every rank must track the same objects. Mark one that differs "
-        "by rank with meshcore.elastic.own().",
+        f"{format_ranks(lacking)}. Mark an object that differs by rank with "
+        " meshcore.elastic.own().",
         ranks=lacking if len(lacking) < len(having) else having,
     )

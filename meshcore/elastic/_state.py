@@ -72,6 +72,8 @@ class State:
         if repeated := objects.keys() & self._objects.keys():
             raise MeshError(f"{format_quoted(repeated)} is tracked already. Choose another name.")
         added = {name: as_tracked(name, value) for name, value in objects.items()}
+        marked = [f"{name}=own(...)" if each.is_own else name for name, each in added.items()]
+        self._require_on_all_ranks(f"track({', '.join(marked)})")
         if self._restorer:
             self._snapshots.wait()
             self._restorer.load(added)
@@ -113,14 +115,23 @@ class State:
         if has_newcomers:
             raise NewcomersWait
 
+    def _require_on_all_ranks(self, call: str) -> None:
+        calls = self._links.control.all_gather_object(call)
+        if differing := [rank for rank, other in enumerate(calls) if other != calls[0]]:
+            raise MismatchError(
+                f"The tracked state differs: rank 0 calls {calls[0]}, where rank {differing[0]} "
+                f"calls {calls[differing[0]]}. Every rank must track the same objects.",
+                ranks=differing,
+            )
+
     def _end_restoring(self) -> None:
+        self._require_on_all_ranks("steps()")
         if self._restorer:
             self._snapshots.wait()
             if missing := self._restorer.names - self._objects.keys():
                 raise MismatchError(
-                    f"The tracked state differs: the job has {format_quoted(sorted(missing))}, "
-                    "which this rank has not tracked before its first step.",
-                    ranks=[self._links.world.rank],
+                    f"The snapshot has {format_quoted(sorted(missing))}, which is not tracked this "
+                    "time. Track the same objects in every call of the function."
                 )
         self._restorer = None
 
@@ -130,10 +141,14 @@ class State:
         self._met_at = self._snapshot_at = time.monotonic()
 
     def _pace(self) -> Pace:
-        now, copies, world = time.monotonic(), self._snapshots.seconds_of_copies, self._links.world
+        now, copies = time.monotonic(), self._snapshots.seconds_of_copies
         cost = math.inf if copies is None else self._snapshot_seconds + copies
-        can_grow = self._settings.usable(world.size + len(grow.waiting(world))) > world.size
+        can_grow = self._can_grow(ask=False) and self._can_grow(ask=True)
         return Pace(now - self._met_at, now - self._snapshot_at, cost, can_grow)
+
+    def _can_grow(self, *, ask: bool) -> bool:
+        world = self._links.world
+        return self._settings.usable(world.size + len(grow.waiting(world, ask=ask))) > world.size
 
 
 def progress_of(state: State) -> tuple[int, bool]:

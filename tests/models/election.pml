@@ -1,6 +1,6 @@
 /* The election in meshcore/_shrink. tests/integration/shrink/test_model.py checks it with spin.
  *
- * The property: of any two worlds that are confirmed, one was shrunk from the other.
+ * The property: of any two worlds that are confirmed, one has come of the other.
  *
  * The model allows every behaviour of the code, and more:
  * - It has no clocks. Any rank may pause for any time between two steps, and need never learn of a
@@ -10,14 +10,16 @@
  *   coordinator counts any subset of those votes, which covers ranks that are late or refused.
  * - A coordinator discounts all deaths that it could prove. Fewer would only need more votes.
  * - Adopting, warning and confirming are one step. A rank that stops in between confirms nothing.
- * - A crash also stands for an exit, a closed world and a failed shrink.
+ * - A crash also stands for an exit, a closed world, a failed shrink and a newcomer that withdraws.
+ * - Any decision may admit any of the newcomers, even one that another decision has admitted.
  *
  * It leaves out min_size, with which the caller gives up this property. In every roster but the
  * first, all members are candidates.
  *
  * Its bounds are given with -D: RANKS, DECISIONS in all rosters together, the set HOST_A of the
- * ranks on the first of two hosts, the set EXCLUDABLE of the ranks that `exclude` may name, and the
- * first roster's CANDIDATES. A set of ranks is a bit mask, and ranks keep their first numbers.
+ * ranks on the first of two hosts, the set EXCLUDABLE of the ranks that `exclude` may name, the
+ * first roster's CANDIDATES, the NEWCOMERS, which are not in that roster, and the MORTAL ranks,
+ * which may crash. A set of ranks is a bit mask, and ranks keep their first numbers.
  */
 
 #define ALL ((1 << RANKS) - 1)
@@ -25,8 +27,17 @@
 #define MY_HOST ((HOST_A & ME) -> HOST_A : ALL & ~HOST_A)
 #define SIZE(s) (((s) & 1) + ((s) >> 1 & 1) + ((s) >> 2 & 1) + ((s) >> 3 & 1) + ((s) >> 4 & 1))
 #define LEFT_OUT 255
+#define WAITING 254
+#ifndef NEWCOMERS
+#define NEWCOMERS 0
+#endif
+#ifndef MORTAL
+#define MORTAL ALL
+#endif
+#define FIRST (ALL & ~NEWCOMERS)
+#define IS_MEMBER ((alive & ME) && roster < WAITING)
 #ifndef CANDIDATES
-#define CANDIDATES ALL
+#define CANDIDATES FIRST
 #endif
 #define CANDIDATES_OF(r) (r == 0 -> CANDIDATES : members[r])
 
@@ -34,10 +45,10 @@
 byte rosters = 1;
 byte parent[DECISIONS + 1];
 byte ancestors[DECISIONS + 1];  /* A set of rosters. */
-byte members[DECISIONS + 1] = ALL;
-byte voters[DECISIONS + 1] = ALL;  /* The members and the excluded voters. */
+byte members[DECISIONS + 1] = FIRST;
+byte voters[DECISIONS + 1] = FIRST;  /* The old members and the excluded voters. */
 byte outsiders[DECISIONS + 1];
-byte confirmed_by[DECISIONS + 1] = ALL;
+byte confirmed_by[DECISIONS + 1] = FIRST;  /* And the newcomers that have been admitted. */
 
 byte alive = ALL;
 byte warned;
@@ -45,7 +56,7 @@ byte warned;
 #ifdef NO_CONFIRMATION
 #define IS_WORLD(r) (confirmed_by[r] != 0)
 #else
-#define IS_WORLD(r) (confirmed_by[r] == voters[r])
+#define IS_WORLD(r) ((confirmed_by[r] & voters[r]) == voters[r])
 #endif
 
 hidden byte i, j, dead, electorate, gets_warnings;
@@ -53,7 +64,10 @@ hidden byte i, j, dead, electorate, gets_warnings;
 inline check() {
   for (i : 1 .. rosters - 1) {
 #ifdef NO_WORLD
-    assert(!(IS_WORLD(i) && members[i] != ALL));
+    assert(!(IS_WORLD(i) && members[i] != FIRST));
+#endif
+#ifdef NO_WORLD_OF_NEWCOMERS
+    assert(!(IS_WORLD(i) && !(members[i] & FIRST)));
 #endif
 #ifdef NO_WORLD_OF_A_MINORITY
     assert(!(IS_WORLD(i) && 2 * SIZE(voters[i]) < RANKS));
@@ -105,23 +119,25 @@ inline decide() {
      parent[rosters] = roster;
      ancestors[rosters] = ancestors[roster] | (1 << roster);
      voters[rosters] = votes;
-     members[rosters] = votes & ~excluded;
-     outsiders[rosters] = electorate - SIZE(members[rosters]);
+     members[rosters] = (votes & ~excluded) | admitted;
+     outsiders[rosters] = electorate - SIZE(votes & ~excluded);
      confirmed_by[rosters] = 0;
      rosters++;
      adopt(rosters - 1)
   :: else
   fi;
   votes = 0;
-  excluded = 0
+  excluded = 0;
+  admitted = 0
 }
 
 active [RANKS] proctype rank() {
-  byte roster, votes, excluded, other;
+  byte roster = ((NEWCOMERS & ME) -> WAITING : 0);
+  byte votes, excluded, admitted, other;
 end:
   do
   :: atomic {  /* Coordinate a ballot. */
-       (alive & ME) && roster != LEFT_OUT && (CANDIDATES_OF(roster) & ME) && rosters <= DECISIONS ->
+       IS_MEMBER && (CANDIDATES_OF(roster) & ME) && rosters <= DECISIONS ->
        for (other : 0 .. RANKS - 1) {
          if
          :: confirmed_by[roster] & members[roster] & (1 << other) ->
@@ -130,6 +146,7 @@ end:
             :: EXCLUDABLE & (1 << other) -> excluded = excluded | (1 << other)
             :: true
             fi
+         :: NEWCOMERS & ~members[roster] & (1 << other) -> admitted = admitted | (1 << other)
          :: true
          fi
        };
@@ -137,7 +154,7 @@ end:
        d_step { decide() }
      }
   :: atomic {  /* Learn of a decision. */
-       (alive & ME) && roster != LEFT_OUT && rosters > 1 ->
+       IS_MEMBER && rosters > 1 ->
        select (other : 1 .. rosters - 1);
        d_step {
          if
@@ -147,6 +164,23 @@ end:
          other = 0
        }
      }
-  :: d_step { alive & ME -> alive = alive & ~ME; roster = LEFT_OUT }  /* Crash. */
+  :: atomic {  /* Lobby.receive and await_admission. */
+       (alive & ME) && roster == WAITING && rosters > 1 ->
+       select (other : 1 .. rosters - 1);
+       d_step {
+         if
+#ifdef EARLY_ADMISSION
+         :: members[other] & ~members[parent[other]] & ME ->
+#else
+         :: (members[other] & ~members[parent[other]] & ME) && IS_WORLD(other) ->
+#endif
+            confirmed_by[other] = confirmed_by[other] | ME;
+            roster = other
+         :: else
+         fi;
+         other = 0
+       }
+     }
+  :: d_step { alive & ME & MORTAL -> alive = alive & ~ME; roster = LEFT_OUT }  /* Crash. */
   od
 }

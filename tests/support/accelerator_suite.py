@@ -3,12 +3,10 @@
 A name holds the part of `make test-gpu` that its test belongs to.
 """
 
-import contextlib
 import os
 import re
 import sys
 import time
-from functools import partial
 
 import pytest
 import torch
@@ -20,10 +18,11 @@ import meshcore
 from meshcore.testing import check_backend
 from meshcore.testing._checks import CHECKS
 from meshcore.testing._operations import OPERATIONS
+from support import elastic_jobs
 from support.expect import assert_all_raise
 from support.programs import ROOT, execute
 from support.ranks import outcomes, run
-from support.shrinking import BROKEN, freeze, kill, load_example, strike
+from support.shrinking import BROKEN, freeze, kill, strike, wait_until
 
 #: Times on a stand-in mean nothing, so `make test-nccl` asks for one round.
 SPEED_ROUNDS = int(os.environ.get("SPEED_ROUNDS", 41))
@@ -265,19 +264,39 @@ class Shrinking(Target):
         del found[culprit]
         assert [outcome.value for outcome in found] == [3 * (6 - culprit)] * 3
 
-    @pytest.mark.parametrize(("name", "survivors"), [("shrink_ddp", 3), ("shrink_hsdp", 2)])
-    def test_shrink_in_the_examples(self, name, survivors):
-        def main(rank, device, backend):
-            example = load_example(name if backend else "shrink_ddp")
-            world = meshcore.init(device=device, backend=backend, timeout=10, survive=True)
-            trainer = example.Trainer(world)
-            if backend:
-                example.plan_a_death(trainer, steps=6, seed=1)
-            with contextlib.suppress(meshcore.LeftOutError):
-                trainer.train(6)
-                return trainer.losses
+    @pytest.mark.parametrize(("layout", "victim"), [("ddp", 2), ("fsdp", 0)])
+    def test_shrink_and_grow_in_elastic_training(self, layout, victim):
+        """The timeout is ten minutes, so only the proof of the death can free the survivors."""
 
-        (expected,) = run(1, lambda rank: main(rank, "cpu", None))
-        on_device = partial(main, device=self.device_type, backend=self.backend)
-        losses = filter(None, run(4, on_device, env=self.env(4), unawaited=[1]))
-        assert list(losses) == [pytest.approx(expected, rel=1e-3)] * survivors
+        def main(index):
+            def hook(state, place):
+                if (index, place) == (victim, 3):
+                    kill()
+                if (state.world.size, place) == (2, 4):
+                    elastic_jobs.flag("shrunk").touch()
+                    elastic_jobs.await_newcomers(state.world)
+
+            if index == 3:
+                wait_until(elastic_jobs.flag("shrunk").exists)
+            how = {"device": self.device_type, "backend": self.backend, "snapshot_every": 1}
+            return meshcore.elastic.run(**how)(elastic_jobs.train)(layout, hook)
+
+        def env(index):
+            return self.env(3)(index) | {"LOCAL_RANK": victim if index == 3 else index}
+
+        found = elastic_jobs.with_newcomers(3, 1, main, env=env, unawaited=[victim])
+        elastic_jobs.assert_trained(elastic_jobs.values(found, victim), 3, atol=1e-3)
+
+    def test_shrink_and_grow_refuse_another_device_type(self):
+        def main(index):
+            if index == 2:
+                with pytest.raises(meshcore.MismatchError, match="its device type is 'cpu'"):
+                    meshcore.init(device="cpu")
+                return elastic_jobs.flag("refused").touch()
+            world = meshcore.init(device=self.device_type, backend=self.backend)
+            comm = self.mesh(2).comm()
+            while not comm.broadcast_object(elastic_jobs.flag("refused").exists(), 0):
+                assert world.grow() is world
+                time.sleep(0.05)
+
+        elastic_jobs.values(elastic_jobs.with_newcomers(2, 1, main, env=self.env(2)))

@@ -138,11 +138,11 @@ def undisturbed(steps=STEPS):
     return weights_of(model)
 
 
-def assert_trained(results, size, steps=STEPS):
+def assert_trained(results, size, steps=STEPS, atol=2e-5):
     assert results
     for result in results:
         assert (result.size, result.steps) == (size, list(range(steps)))
-        torch.testing.assert_close(result.weights, undisturbed(steps), rtol=0, atol=2e-5)
+        torch.testing.assert_close(result.weights, undisturbed(steps), rtol=0, atol=atol)
 
 
 def flag(name):

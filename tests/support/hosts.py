@@ -79,11 +79,34 @@ def two_hosts(folder, *, own_name="127.0.1.1", dns_stalls=False):
         yield a, b
 
 
+@contextlib.contextmanager
+def three_hosts(folder):
+    """node-a, node-b and node-c, on a switch of their own, so that any one can vanish."""
+    need("unshare", "nsenter", "ip", root=True)
+    (folder / "resolv.conf").write_text("")
+    names = [f"node-{letter}" for letter in "abc"]
+    hosts_file = "".join(f"10.77.0.{number} {name}\n" for number, name in enumerate(names, 1))
+    with contextlib.ExitStack() as stack:
+        switch, *hosts = (
+            stack.enter_context(_host(name, number, hosts_file, folder))
+            for number, name in enumerate(["switch", *names])
+        )
+        switch.shell("ip link add br0 type bridge forward_delay 0; ip link set br0 up")
+        for host in hosts:
+            switch.shell(
+                f"""ip link add {host.name} type veth peer name eth0 netns {host.pid}
+                ip link set {host.name} master br0 up"""
+            )
+            host.shell(f"ip address add {host.address}/24 dev eth0; ip link set eth0 up")
+        switch.shell("until [ $(bridge link | grep -c forwarding) = 3 ]; do sleep 0.05; done")
+        yield hosts
+
+
 def dealt(hosts, pattern, **variables):
     """The environments of ranks that lie on the hosts as in "aabb"."""
 
     def env(rank):
-        host = hosts["ab".index(pattern[rank])]
+        host = hosts["abc".index(pattern[rank])]
         own = {name: v(host) if callable(v) else v for name, v in variables.items()}
         return {"TEST_HOST": host.pid, "MASTER_ADDR": "node-a", "LOCAL_RANK": None, **own}
 

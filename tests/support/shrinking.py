@@ -1,10 +1,8 @@
 """What the tests of `World.shrink` share."""
 
 import gc
-import importlib
 import os
 import signal
-import sys
 import threading
 import time
 from pathlib import Path
@@ -15,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 import meshcore
-from support.programs import ROOT
 from support.ranks import outcomes
 
 #: meshcore's calls raise the first, and torch's the second.
@@ -124,12 +121,6 @@ def holdings():
         last = found
         time.sleep(0.4)
     return found
-
-
-def load_example(name):
-    """Import an example as a module. It may import other examples."""
-    sys.path.insert(0, str(ROOT / "examples"))
-    return importlib.import_module(name)
 
 
 def listening():

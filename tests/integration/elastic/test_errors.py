@@ -90,7 +90,7 @@ def wider_model():
     ("difference", "reason"),
     [
         ("model", "size mismatch for block.0.weight"),
-        ("object", "there is extra on rank 2, but not on ranks 0-1"),
+        ("object", r"rank 0 calls steps\(\), where rank 2 calls track\(extra\)"),
         ("settings", "it runs train with .*snapshot_every=2.*the job runs .*snapshot_every=1"),
         ("host", "FileNotFoundError"),
     ],

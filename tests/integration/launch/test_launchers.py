@@ -198,39 +198,67 @@ def test_the_first_host_is_the_one_that_scontrol_gives(cluster):
 
 
 SHRINKS = """
-import contextlib, os, signal, time, torch, meshcore
-mesh = meshcore.init_device_mesh("cpu", (3,), timeout=60)
-rank = mesh.get_rank()
-if rank == 0:  # Die once the other ranks have returned from the constructor.
-    for peer in (1, 2):
-        mesh.comm().recv(torch.zeros(1), peer)
-    os.kill(os.getpid(), signal.SIGKILL)
-with contextlib.suppress(meshcore.CommError):  # Rank 0 may die before the send returns.
-    mesh.comm().send(torch.zeros(1), 0)
-mesh.world.shrink()
-time.sleep(2)  # Give the launcher time to kill the survivors, if it is going to.
-print(f"left: {meshcore.init_device_mesh('cpu', (2,)).comm().all_gather_object(rank)}")
+import contextlib, os, signal, sys, time, torch, meshcore
+world = meshcore.init(timeout=60)
+rank = world.rank if world.previous_ranks[world.rank] is not None else "new"
+if rank != "new":
+    comm = meshcore.init_device_mesh("cpu", (3,)).comm()
+    if rank == 0:  # Die once the other ranks have returned from the constructor.
+        for peer in (1, 2):
+            comm.recv(torch.zeros(1), peer)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with contextlib.suppress(meshcore.CommError):  # Rank 0 may die before the send returns.
+        comm.send(torch.zeros(1), 0)
+    world = world.shrink()
+    time.sleep(2)  # Give the launcher time to kill the survivors, if it is going to.
+    while world.size < int(sys.argv[1]):
+        time.sleep(0.05)
+        world = world.grow()
+ranks = meshcore.init_device_mesh("cpu", (-1,)).comm().all_gather_object(rank)
+sys.stdout.write(f"ranks: {ranks}\\n")
 """
+RESPAWN = ["-m", "meshcore", "run", "--respawn", 1]
+REPLACED, LEFT = "ranks: [1, 2, 'new']", "ranks: [1, 2]"
+
+
+@pytest.fixture
+def shrinks(tmp_path):
+    (tmp_path / "shrinks.py").write_text(SHRINKS)
+    return tmp_path / "shrinks.py"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("launch", "wrapped"),
+    "launch",
     [
-        ([*TORCHRUN, "--standalone", "--nproc-per-node", 3, "--no-python"], True),
-        ([*OPEN_MPI, "--enable-recovery", "-n", 3], False),
-        ([*MPICH, "-n", 3], True),
+        [*TORCHRUN, "--standalone", "--nproc-per-node", 3],
+        [*OPEN_MPI, "-n", 3, sys.executable],
+        [*MPICH, "-n", 3, sys.executable],
     ],
     ids=["torchrun", "Open MPI", "MPICH"],
 )
-def test_the_launcher_lets_survivors_continue(launch, wrapped):
+def test_respawn_replaces_a_rank_behind_the_launchers_back(launch, shrinks):
     need(launch[0])
-    wrapper = [ROOT / "examples" / "hide-kills.sh"] if wrapped else []
-    assert execute([*launch, *wrapper, sys.executable, "-c", SHRINKS]).count("left: [1, 2]") == 2
+    assert execute([*launch, *RESPAWN, shrinks, 3]).count(REPLACED) == 3
+
+
+@pytest.mark.slow
+def test_open_mpi_lets_survivors_continue(shrinks):
+    need(OPEN_MPI[0])
+    launch = [*OPEN_MPI, "--enable-recovery", "-n", 3]
+    assert execute([*launch, sys.executable, shrinks, 2]).count(LEFT) == 2
 
 
 @pytest.mark.services
-def test_srun_lets_survivors_continue(cluster):
+def test_srun_lets_survivors_continue(cluster, shrinks):
     srun = ["srun", "-N2", "-n3", "--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
-    output = execute([*cluster, *srun, sys.executable, "-c", SHRINKS], code=128 + 9)
-    assert output.count("left: [1, 2]") == 2, output
+    output = execute([*cluster, *srun, sys.executable, shrinks, 2], code=128 + 9)
+    assert output.count(LEFT) == 2, output
+
+
+@pytest.mark.services
+def test_respawn_under_srun(cluster, shrinks):
+    """The dead rank's node comes second in the new world, so the store moves."""
+    srun = ["srun", "-N2", "-n3", "--distribution=cyclic", "--kill-on-bad-exit=1"]
+    output = execute([*cluster, *srun, sys.executable, *RESPAWN, shrinks, 3])
+    assert output.count(REPLACED) == 3, output

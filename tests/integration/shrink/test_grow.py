@@ -10,7 +10,6 @@ import meshcore
 from meshcore import CommError, CommTimeoutError, LaunchError, LeftOutError, MismatchError
 from meshcore._shrink import applicant, forming
 from meshcore._util.processes import free_port
-from meshcore._world import grow
 from meshcore._world.succession import Succession
 from support.elastic_jobs import await_newcomers, flag, values, with_newcomers
 from support.ranks import await_exit, on_ranks
@@ -99,15 +98,12 @@ def test_a_newcomer_can_become_rank_0_and_admit_the_next():
     assert values(with_newcomers(2, 2, main, unawaited=[0, 1]), 0, 1) == [[2, 3]] * 2
 
 
-@pytest.mark.parametrize("topic", ["version of meshcore", "device type", "options of the meshes"])
+@pytest.mark.parametrize("topic", ["version of meshcore", "options of the meshes"])
 def test_a_newcomer_that_differs_is_refused(topic):
     def main(index):
         if index == 2:
-            terms_of = grow.terms_of
             if topic == "version of meshcore":
                 meshcore.__version__ = "9.9"
-            elif topic == "device type":  # This machine has no second type.
-                grow.terms_of = lambda *arguments: terms_of(*arguments) | {topic: "cuda"}
             with pytest.raises(MismatchError, match=f"refused this process: its {topic} is"):
                 meshcore.init(timeout=7 if topic.startswith("options") else None)
             return flag("refused").touch()

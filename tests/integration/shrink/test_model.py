@@ -11,6 +11,10 @@ MODEL = ROOT / "tests" / "models" / "election.pml"
 SMALL = {"RANKS": 3, "DECISIONS": 3, "HOST_A": 0b111, "EXCLUDABLE": 0b111}
 #: Ranks 2 and 3 become candidates only in a later roster.
 FEW_CANDIDATES = {"RANKS": 4, "DECISIONS": 3, "HOST_A": 0b1111, "EXCLUDABLE": 0, "CANDIDATES": 0b11}
+#: Two ranks on one host, and two newcomers on another.
+GROWING = {"RANKS": 4, "DECISIONS": 3, "HOST_A": 0b0011, "EXCLUDABLE": 0, "NEWCOMERS": 0b1100}
+#: One of three ranks would be a majority with the two newcomers.
+OUTNUMBERED = GROWING | {"RANKS": 5, "NEWCOMERS": 0b11000, "MORTAL": 0}
 
 
 def search(folder, bounds, *variants):
@@ -33,8 +37,17 @@ def search(folder, bounds, *variants):
         SMALL | {"HOST_A": 0b011},
         {"RANKS": 4, "DECISIONS": 3, "HOST_A": 0b0111, "EXCLUDABLE": 0},
         FEW_CANDIDATES,
+        GROWING,
+        OUTNUMBERED,
     ],
-    ids=["3 ranks on one host", "3 on two hosts", "4 on two hosts", "4 on one host"],
+    ids=[
+        "3 ranks on one host",
+        "3 on two hosts",
+        "4 on two hosts",
+        "4 on one host",
+        "2 join 2",
+        "2 join 3",
+    ],
 )
 def test_at_most_one_world_comes_of_one(bounds, tmp_path):
     report = search(tmp_path, bounds)
@@ -51,6 +64,7 @@ FLAWS = {
     "NO_WARNING": SMALL,
     "NO_OUTSIDERS": SMALL,
     "NEW_CANDIDATES_DISCOUNT": FEW_CANDIDATES,
+    "EARLY_ADMISSION": OUTNUMBERED,
 }
 
 
@@ -62,9 +76,12 @@ def test_without_any_one_rule_two_worlds_can_form(flaw, tmp_path):
     assert "assertion violated" in report
 
 
-@pytest.mark.parametrize("claim", ["NO_WORLD", "NO_WORLD_OF_A_MINORITY"])
-def test_a_smaller_world_can_form(claim, tmp_path):
+@pytest.mark.parametrize(
+    ("claim", "bounds"),
+    [("NO_WORLD", SMALL), ("NO_WORLD_OF_A_MINORITY", SMALL), ("NO_WORLD_OF_NEWCOMERS", GROWING)],
+)
+def test_a_new_world_can_form(claim, bounds, tmp_path):
     """The model asserts that it cannot, and spin finds a run in which it does."""
-    report = search(tmp_path, SMALL, claim)
+    report = search(tmp_path, bounds, claim)
     assert "errors: 1" in report
     assert "assertion violated" in report
