@@ -103,7 +103,7 @@ lint: $(VENV)/ready
 
 bench: $(VENV)/ready
 	for name in geometry dtensor overhead calls startup startup_scale agreement mpi \
-		training watchdog_cost watchdog_scale shrink shrink_scale; do \
+		training watchdog_cost watchdog_scale shrink_scale elastic; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/shm.py --plot docs/shm.svg
 	for ranks in 2 4 8; do $(BIN)/python benchmarks/shm.py --ranks $$ranks || exit; done
@@ -113,6 +113,8 @@ faults: $(VENV)/ready standin
 	PYTHONPATH=tests $(BIN)/python tests/stress/watchdog_fault_run.py
 	PYTHONPATH=tests $(STANDIN)/run $(NCCL_VENV)/bin/python tests/stress/watchdog_fault_run.py --backend nccl
 	PYTHONPATH=tests $(BIN)/python tests/stress/shrink_fault_run.py
+	PYTHONPATH=tests $(BIN)/python tests/stress/elastic_fault_run.py
+	PYTHONPATH=tests $(STANDIN)/run $(NCCL_VENV)/bin/python tests/stress/elastic_fault_run.py --backend nccl
 
 faults-sample: $(VENV)/ready
 	PYTHONPATH=tests $(BIN)/python tests/stress/watchdog_fault_run.py --trials 12

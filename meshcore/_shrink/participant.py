@@ -2,7 +2,6 @@
 
 import threading
 from dataclasses import replace
-from functools import partial
 
 from meshcore._shrink.ballot import Ballot
 from meshcore._shrink.endpoint import Endpoint
@@ -26,7 +25,6 @@ class Participant:
         #: Set if an election counts on such a newcomer. Closing its port shows that it cannot vote.
         self.must_withdraw = False
         self._signpost = Signpost(endpoint)
-        self._signposted: str | None = None
         #: The last that this rank has held. Its voters may still ask after this rank has moved on.
         self._ballot: Ballot | None = None
 
@@ -45,13 +43,11 @@ class Participant:
         return encode(answer).encode()
 
     def put_up_signpost(self) -> None:
-        """The first candidate of each host does it, once for each roster."""
+        """The first candidate of each host does it."""
         membership, shared = self.membership, self.shared
-        if self._signposted != membership.roster.id:
-            self._signposted = membership.roster.id
-            first = next(filter(shared.peers.is_on_this_host, membership.roster.candidates), None)
-            if first and first.rank == membership.rank:
-                shared.threads.submit(partial(self._signpost.show, membership.job_address))
+        first = next(filter(shared.peers.is_on_this_host, membership.roster.candidates), None)
+        if first and first.rank == membership.rank:
+            self._signpost.show(membership.job_address, shared.threads)
 
     def close(self) -> None:
         self.shared.is_closed = True

@@ -66,6 +66,8 @@ class Timeouts:
     listener_send: float = 0.5
     #: The least time between a newcomer's applications.
     application: float = 0.25
+    #: Between attempts to take the first store's port, for the job's address.
+    signpost: float = 1.0
     #: A newcomer that is silent for this long is dropped, and the job goes on without it.
     newcomer_answer: float = 10.0
 

@@ -198,12 +198,12 @@ class Job:
 
     def _resize(self, links: Links, plan: Resize, patience: Deadline) -> None:
         world = links.world
-        if plan.admit:
-            return self._rejoin_unless(self._member.grow(plan.admit))
         self._snapshots.repair(links, plan.start.holdings, leaving=plan.spares)
         self._snapshots.wait()
+        links.control.barrier()  # A further rank may now be lost.
+        if plan.admit:
+            return self._rejoin_unless(self._member.grow(plan.admit))
         if plan.spares:
-            links.control.barrier()
             is_spare = world.rank in plan.spares
             return self._rejoin_unless(self._member.shrink(plan.spares), is_spare=is_spare)
         if world.rank == 0:

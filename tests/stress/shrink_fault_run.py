@@ -1,21 +1,18 @@
 """Shrinking after kills and freezes at random ranks and moments. `make faults` runs it."""
 
 import argparse
-import contextlib
-import io
 import os
 import random
 import signal
 import sys
 import threading
 import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
 
 import meshcore
+from support import trials
 from support.ranks import outcomes
 from support.shrinking import BROKEN, meet
 
@@ -87,19 +84,5 @@ def trial(seed):
     return kind, True
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--trials", type=int, default=100)
-    parser.add_argument("--at-once", type=int, default=3)
-    options = parser.parse_args()
-    seeds = range(options.first_seed, options.first_seed + options.trials)
-    with ThreadPoolExecutor(options.at_once) as pool, contextlib.redirect_stdout(io.StringIO()):
-        results = Counter(pool.map(trial, seeds))
-    for kind in sorted({kind for kind, _ in results}):
-        print(f"{kind:32} {results[kind, True]:3} right {results[kind, False]:3} wrong")
-    return any(not right for _, right in results)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(trials.run(trial, trials.parse(argparse.ArgumentParser(description=__doc__))))

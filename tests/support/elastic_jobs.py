@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -24,6 +25,8 @@ from support.shrinking import wait_until
 #: No size of a world divides these.
 WORDS, SAMPLES, BATCH = 37, 53, 11
 STEPS = 8
+#: The fault run checks several jobs at once, and torch has one generator for all threads.
+_SEEDING = threading.Lock()
 
 
 class Model(nn.Module):
@@ -95,7 +98,10 @@ class Result:
 
 
 def train(state, layout="fsdp", hook=lambda state, place: None, steps=STEPS):
-    """`hook` is called with "built", "tracked", each step's number, and "done"."""
+    """`hook` is called with "built", "tracked", each step's number, "stepped" and "done".
+
+    If it returns True for "stepped", the loop ends.
+    """
     device = state.world.device
     model, mesh = parallel(layout, new_model(), device.type)
     (optimizer, scheduler), log, own = optimizer_for(model), Log(), Log()
@@ -113,6 +119,8 @@ def train(state, layout="fsdp", hook=lambda state, place: None, steps=STEPS):
         scheduler.step()
         log.items.append(step)
         own.items.append((step, batches[step]))
+        if hook(state, "stepped"):
+            break
     hook(state, "done")
     return Result(weights_of(model), state.world.size, log.items, own.items)
 
@@ -128,7 +136,8 @@ def whole_batches(steps=STEPS):
 @cache
 def undisturbed(steps=STEPS):
     """The weights of one process of plain torch."""
-    model = new_model()
+    with _SEEDING:
+        model = new_model()
     optimizer, scheduler = optimizer_for(model)
     for batch in whole_batches(steps):
         model(torch.tensor(batch)).backward()
