@@ -4,7 +4,7 @@ The peers are plain torch: a restart from a checkpoint on disk, and `dcp.async_s
 """
 
 import argparse
-import functools
+import gc
 import json
 import os
 import signal
@@ -24,6 +24,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 MODEL, RANKS, BATCH, CONTEXT = "distilbert/distilgpt2", 4, 12, 16
 FATAL_STEP, VICTIM = 3, "2"
@@ -46,7 +47,11 @@ def build(mesh: DeviceMesh, *, with_weights: bool) -> tuple[Any, torch.optim.Opt
     return model, torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 
-def step(model: Any, optimizer: torch.optim.Optimizer, kill_in: Path | None = None) -> None:
+def step(
+    model: Any, optimizer: torch.optim.Optimizer, kill_in: Path | None = None
+) -> dict[str, float]:
+    """Returns when it has begun and ended."""
+    began = time.monotonic()
     tokens = torch.randint(50_000, (BATCH // dist.get_world_size(), CONTEXT))
     loss = model(input_ids=tokens, labels=tokens).loss
     if kill_in and os.environ["RANK"] == VICTIM and not (kill_in / "killed").exists():
@@ -55,6 +60,7 @@ def step(model: Any, optimizer: torch.optim.Optimizer, kill_in: Path | None = No
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+    return {"begun": began, "ended": time.monotonic()}
 
 
 def record(folder: Path, **figures: float) -> None:
@@ -65,16 +71,15 @@ def healing(folder: Path) -> None:
     import meshcore.elastic
 
     @meshcore.elastic.run(snapshot_every=1)
-    def train(state: meshcore.elastic.State) -> float:
+    def train(state: meshcore.elastic.State) -> dict[str, float]:
         mesh = meshcore.init_device_mesh("cpu", (-1,))
         model, optimizer = build(mesh, with_weights=not state.restored)
         state.track(model=model, optimizer=optimizer)
         for number in state.steps(FATAL_STEP + 1):
-            step(model, optimizer, folder if number == FATAL_STEP else None)
-            stepped = time.monotonic()
-        return stepped
+            times = step(model, optimizer, folder if number == FATAL_STEP else None)
+        return times
 
-    record(folder, stepped=train())
+    record(folder, **train())
 
 
 def restarting(folder: Path) -> None:
@@ -92,8 +97,7 @@ def restarting(folder: Path) -> None:
     else:
         step(model, optimizer)
         dcp.save(state_of(model, optimizer), checkpoint_id=checkpoint)
-    step(model, optimizer, folder)
-    record(folder, stepped=time.monotonic())
+    record(folder, **step(model, optimizer, folder))
     dist.destroy_process_group()
 
 
@@ -106,12 +110,12 @@ def snapshotting(folder: Path) -> None:
     import meshcore.elastic
 
     @meshcore.elastic.run(snapshot_every=3)
-    def train(state: meshcore.elastic.State) -> None:
+    def train(state: meshcore.elastic.State) -> tuple[Any, torch.optim.Optimizer, int]:
         mesh = meshcore.init_device_mesh("cpu", (-1,))
         model, optimizer = build(mesh, with_weights=True)
         state.track(model=model, optimizer=optimizer)
         group, between, saves, ended = dist.new_group(backend="gloo"), [], [], 0.0
-        for number in state.steps(23):
+        for number in state.steps(20):
             between.append(time.monotonic() - ended)
             if number % 3 == 1:
                 dist.barrier()
@@ -126,18 +130,20 @@ def snapshotting(folder: Path) -> None:
             dist.barrier()
             ended = time.monotonic()
         # A snapshot blocks when it is taken, and a step later if its copies are still in flight.
-        blocked = [between[number] + between[number + 1] for number in range(9, 22, 3)]
-        tensors = [*model.parameters(), *(t for s in optimizer.state.values() for t in s.values())]
-        shards = sum(getattr(t, "to_local", lambda t=t: t)().nbytes for t in tensors)
-        buffers = (m for m in psutil.Process().memory_maps() if m.path.startswith("/dev/zero"))
-        record(
-            folder,
-            snapshot=statistics.median(blocked),
-            save=statistics.median(saves[3:]),
-            memory=sum(each.rss for each in buffers) / shards,
-        )
+        blocked = [between[number] + between[number + 1] for number in range(9, 19, 3)]
+        figures.update(snapshot=statistics.median(blocked), save=statistics.median(saves[3:]))
+        return model, optimizer, resident_bytes()
 
-    train()
+    figures: dict[str, float] = {}
+    model, optimizer, with_snapshots = train()
+    tensors = [*model.parameters(), *(t for s in optimizer.state.values() for t in s.values())]
+    shards = sum(t.to_local().nbytes for t in tensors if isinstance(t, DTensor))
+    record(folder, **figures, memory=(with_snapshots - resident_bytes()) / shards)
+
+
+def resident_bytes() -> int:
+    gc.collect()
+    return int(psutil.Process().memory_info().rss)
 
 
 def by_default(folder: Path) -> None:
@@ -169,12 +175,13 @@ JOBS: dict[str, Callable[[Path], None]] = {
 
 
 def launch(job: str, *, shm: bool = False) -> dict[str, float]:
-    """The ranks' largest value of each figure."""
+    """The ranks' largest value of each figure. Times count from the kill, if there is one."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += [f"--nproc-per-node={RANKS}"]
     command += ["--max-restarts=1"] if job == "restarting" else []
     command += ["-m", "meshcore", "run", "--respawn=1"] if job == "healing" else []
     variables = {"MESHCORE_SHM": str(int(shm)), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    variables["THP_MEM_ALLOC_ENABLE"] = "1"  # Or page faults take most of a step, in every job.
     with tempfile.TemporaryDirectory() as name:
         command += [__file__, "--job", job, "--folder", name]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
@@ -182,20 +189,24 @@ def launch(job: str, *, shm: bool = False) -> dict[str, float]:
             sys.exit(done.stderr)
         ranks = [json.loads(path.read_text()) for path in Path(name).glob("*.json")]
         figures = {key: max(rank[key] for rank in ranks) for key in ranks[0]}
-        if "stepped" in figures:
-            figures["recovery"] = figures["stepped"] - float(Path(name, "killed").read_text())
-        return figures
+        killed = Path(name, "killed")
+        since = float(killed.read_text()) if killed.exists() else 0
+        return {key: value - since for key, value in figures.items()}
 
 
 def compare_recoveries(rounds: int) -> None:
-    jobs = [functools.partial(launch, "healing", shm=shm) for shm in (False, True)]
-    jobs.insert(0, functools.partial(launch, "restarting"))
-    runs = [[job()["recovery"] for job in jobs] for _ in range(rounds)]
-    restart, gloo, shm = map(statistics.median, zip(*runs, strict=True))
-    print(
-        f"From the kill to the next finished step: restart {restart:.1f} s, Gloo {gloo:.1f} s "
-        f"({restart / gloo:.1f}x sooner), shm {shm:.1f} s ({restart / shm:.1f}x sooner)"
-    )
+    runs = [
+        (launch("restarting"), launch("healing"), launch("healing", shm=True))
+        for _ in range(rounds)
+    ]
+    for moment in ("ended", "begun"):
+        restart, gloo, shm = (
+            statistics.median(r[moment] for r in job) for job in zip(*runs, strict=True)
+        )
+        print(
+            f"From the kill until the next step has {moment}: restart {restart:.1f} s, "
+            f"Gloo {gloo:.1f} s ({restart / gloo:.1f}x), shm {shm:.1f} s ({restart / shm:.1f}x)"
+        )
 
 
 def compare_snapshots(rounds: int) -> None:

@@ -4,8 +4,10 @@ A rank's state makes one bundle for each layout of its DTensors, one for all tha
 one for its own state. Bundles with the same id hold the same data, whichever rank made them.
 """
 
+import contextlib
 import mmap
 import pickle
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +18,7 @@ from torch.distributed.tensor import Placement
 
 REPLICATED = "replicated"
 _OWN = "own/"
+_MADV_WIPEONFORK = 18  # Python has no name for it.
 
 
 def own_id(owner: str) -> str:
@@ -124,5 +127,15 @@ class Memory:
             if len(buffer) == nbytes:
                 return self._unused.pop(index)
         self._unused.clear()  # The sizes have changed, so this must not add to the old ones.
-        # The mapping is shared, so a forked DataLoader worker causes no second copy of its pages.
-        return torch.frombuffer(mmap.mmap(-1, nbytes or 1), dtype=torch.uint8)[:nbytes]
+        return _allocate(nbytes)
+
+
+def _allocate(nbytes: int) -> Tensor:
+    if sys.platform != "linux" or nbytes == 0:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    # A forked DataLoader worker would otherwise keep a copy of each page that is written again.
+    for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
+        with contextlib.suppress(OSError):
+            pages.madvise(advice)
+    return torch.frombuffer(pages, dtype=torch.uint8)
