@@ -66,7 +66,7 @@ meshcore.init_device_mesh("cpu", (2,)).comm().all_reduce(torch.ones(1))
 print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("meshcore")))
 """
     files = python_on_two_ranks(source)[0].split()
-    optional = re.compile("/meshcore/(cli|testing|_watchdog|_transports)/")
+    optional = re.compile("/meshcore/(cli|testing|elastic|_watchdog|_transports)/")
     assert not list(filter(optional.search, files))
     assert sum(len(Path(file).read_text().splitlines()) for file in files) <= 13_000
 
