@@ -13,6 +13,8 @@ from meshcore._store.codec import encode
 ADDRESS_KEY = "address"
 #: `meshcore run --respawn` puts the path of its file of `Whereabouts` here.
 RESPAWN_VARIABLE = "MESHCORE_RESPAWN_FILE"
+#: It also gives each replacement its number, from 1.
+REPLACEMENT_VARIABLE = "MESHCORE_REPLACEMENT"
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,23 @@
 """`MESHCORE_JOIN`: makes this process's default world by joining a running job."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NoReturn
 
 from meshcore._launch.addresses import parse_address
 from meshcore._launch.detect import own_local_rank
 from meshcore._plugins.choice import BackendArgument
 from meshcore._shrink.applicant import Search, await_admission
-from meshcore._shrink.endpoint import Endpoint, JobAddress, Whereabouts, respawn_file
+from meshcore._shrink.endpoint import (
+    REPLACEMENT_VARIABLE,
+    Endpoint,
+    JobAddress,
+    Whereabouts,
+    respawn_file,
+)
 from meshcore._shrink.enrolment import Enrolment, route_to
 from meshcore._shrink.messages import Application, Vote
 from meshcore._shrink.participant import Participant
@@ -25,7 +33,7 @@ from meshcore._world.grow import terms_of
 from meshcore._world.state import WorldState
 from meshcore._world.succession import Succession
 from meshcore._world.torch_bridge import choice_for_torch
-from meshcore.errors import CommError, LaunchError, LeftOutError, MeshcoreError
+from meshcore.errors import CommError, LaunchError, LeftOutError, MeshcoreError, MismatchError
 
 #: Each admission that fails costs the job its groups.
 _MAX_ADMISSIONS = 3
@@ -71,10 +79,10 @@ def join(
             application = Application(participant.shared.endpoint.contact, terms, is_spare)
             try:
                 admission = await_admission(participant, search, application)
-            except LeftOutError as error:
-                if respawn_file():  # The ranks that did the work give the launcher their codes.
-                    print(f"meshcore: {error}", file=sys.stderr)
-                    raise SystemExit(0) from None
+            except (LeftOutError, MismatchError) as error:
+                was_member = settings.origin.request.size > 1
+                if is_spare or is_replacement() or (was_member and respawn_file()):
+                    step_aside(error)
                 raise
             if admission is None:
                 continue
@@ -91,6 +99,16 @@ def join(
             state.enrolment = enrolment
             on_failure.pop_all()
             return state
+
+
+def is_replacement() -> bool:
+    return bool(respawn_file() and os.environ.get(REPLACEMENT_VARIABLE))
+
+
+def step_aside(error: MeshcoreError) -> NoReturn:
+    """End a process that the job does not need. Its failure would make the launcher end the job."""
+    print(f"meshcore: {error}", file=sys.stderr)
+    raise SystemExit(0) from None
 
 
 def _raise_if_final(error: BaseException, failure: MeshcoreError | None, count: int) -> None:

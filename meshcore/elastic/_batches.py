@@ -1,7 +1,7 @@
 """`Batches`: which samples a rank takes in each step, at any size of the world."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -53,12 +53,26 @@ class Batches:
     def __iter__(self) -> Iterator[list[int]]:
         raise MeshError("That would start at step 0 after every fault. Use since(state.step).")
 
-    def since(self, step: int) -> Iterator[list[int]]:
+    def since(self, step: int) -> Iterable[list[int]]:
         """This rank's samples for each step from `step` on, as a DataLoader's `batch_sampler`."""
-        return map(self.__getitem__, itertools.count(step))
+        return _OnePass(map(self.__getitem__, itertools.count(step)))
 
     def _order(self, epoch: int) -> torch.Tensor:
         if epoch not in self._orders:
             generator = torch.Generator().manual_seed(int(digest((self._seed, epoch)), 16))
             self._orders = {epoch: torch.randperm(self._length, generator=generator, device="cpu")}
         return self._orders[epoch]
+
+
+class _OnePass:
+    def __init__(self, batches: Iterator[list[int]]) -> None:
+        self._batches, self._has_begun = batches, False
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if self._has_begun:
+            raise MeshError(
+                "A second pass over these batches would skip those that the first has prefetched. "
+                "Call iter(loader) once, and keep the result."
+            )
+        self._has_begun = True
+        yield from self._batches

@@ -21,12 +21,13 @@ _OWN = "own/"
 _MADV_WIPEONFORK = 18  # Python has no name for it.
 
 
-def own_id(owner: str) -> str:
-    return _OWN + owner
+def own_id(slot: int) -> str:
+    """A slot is the rank that has this own state when no rank is missing."""
+    return f"{_OWN}{slot}"
 
 
-def owner_of(bundle_id: str) -> str | None:
-    return bundle_id.removeprefix(_OWN) if bundle_id.startswith(_OWN) else None
+def is_own(bundle_id: str) -> bool:
+    return bundle_id.startswith(_OWN)
 
 
 @dataclass(frozen=True)

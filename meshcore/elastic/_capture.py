@@ -1,11 +1,13 @@
 """Copies the tracked objects' states into bundles. It does not communicate."""
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshcore._store.identity import digest
@@ -14,7 +16,7 @@ from meshcore.elastic._bundles import Bundle, Chunk, Manifest, Memory, SavedObje
 from meshcore.elastic._tracked import Tracked, is_plain, pickle_without, tensors_in
 from meshcore.errors import MeshError
 
-_ALIGNMENT = 64
+_ALIGNMENT, _SAMPLES = 64, 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Captured:
     bundles: dict[str, Bundle]
     #: A line for each shared tensor. They must be the same on all ranks.
     outline: list[str]
+    #: A few values from each bundle of shards whose mesh is only a part of the world.
+    samples: dict[str, list[float]]
 
 
 @dataclass
@@ -47,15 +51,20 @@ class _Packer:
             _bundles.view_of(data, chunk).copy_(local)
         return Bundle.of(self.manifest, data)
 
+    def sample(self, data: Tensor) -> list[float]:
+        chunk = max(self.manifest.chunks.values(), key=lambda chunk: math.prod(chunk.sizes))
+        values = _bundles.view_of(data, chunk).flatten()
+        return values[:: len(values) // _SAMPLES + 1].abs().float().tolist()
+
     def id(self) -> str:
         return digest([(key, c.offsets, c.sizes) for key, c in self.manifest.chunks.items()])
 
 
 @torch.no_grad()
-def capture(objects: Mapping[str, Tracked], owner: str, memory: Memory) -> Captured:
+def capture(objects: Mapping[str, Tracked], slot: int, world_size: int, memory: Memory) -> Captured:
     replicated, own = _Packer(), _Packer()
-    by_layout: dict[Hashable, _Packer] = {}
-    meshes: dict[Hashable, int] = {}
+    by_layout: dict[tuple[int, Hashable], _Packer] = {}
+    meshes: dict[DeviceMesh, int] = {}
     outline = []
     for name, tracked in objects.items():
         state = tracked.value.state_dict()
@@ -75,13 +84,19 @@ def capture(objects: Mapping[str, Tracked], owner: str, memory: Memory) -> Captu
             packer.add(item.index.fqn, tuple(item.tensor_data.chunk.offsets), local)
         if not tracked.is_own:
             outline += [f"{key} of {list(i.shape)} {i.dtype}" for key, i in infos.items()]
-    packers = {_bundles.REPLICATED: replicated} | {p.id(): p for p in by_layout.values()}
+    bundles, samples = {_bundles.REPLICATED: replicated.pack(memory)}, {}
     if own.manifest.objects:
-        packers[_bundles.own_id(owner)] = own
-    return Captured({id_: packer.pack(memory) for id_, packer in packers.items()}, outline)
+        bundles[_bundles.own_id(slot)] = own.pack(memory)
+    partial_meshes = {number for mesh, number in meshes.items() if mesh.size() < world_size}
+    for (mesh, _), packer in by_layout.items():
+        name = packer.id()
+        bundles[name] = packer.pack(memory)
+        if mesh in partial_meshes:
+            samples[name] = packer.sample(bundles[name].data)
+    return Captured(bundles, outline, samples)
 
 
-def _describe(key: str, tensor: Tensor, meshes: dict[Hashable, int], is_own: bool) -> TensorInfo:
+def _describe(key: str, tensor: Tensor, meshes: dict[DeviceMesh, int], is_own: bool) -> TensorInfo:
     shape, is_on_cpu = tuple(tensor.shape), tensor.device.type == "cpu"
     if not isinstance(tensor, DTensor):
         return TensorInfo(shape, tensor.dtype, is_on_cpu)

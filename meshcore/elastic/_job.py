@@ -2,8 +2,8 @@
 
 import gc
 import logging
-import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from meshcore._util.signals import from_signal_handler
 from meshcore._util.timeouts import TIMEOUTS
 from meshcore._watchdog import eviction
 from meshcore._world import grow
+from meshcore._world.join import is_replacement, step_aside
 from meshcore._world.state import WorldState
 from meshcore.elastic._links import Links
 from meshcore.elastic._member import Member
@@ -34,10 +35,12 @@ from meshcore.elastic._plan import (
 from meshcore.elastic._sentinel import Sentinel
 from meshcore.elastic._settings import Settings
 from meshcore.elastic._snapshots import Snapshots
-from meshcore.elastic._state import NewcomersWait, State, progress_of
+from meshcore.elastic._state import NewcomersWait, State, end
 from meshcore.errors import CommError, MeshError, MismatchError
 
 _log = logging.getLogger("meshcore")
+#: A replacement starts its script from the top, and must not take part in a later call.
+_calls: Counter[str] = Counter()
 
 
 class Job:
@@ -50,15 +53,17 @@ class Job:
             )
         self._member, self._settings = Member(world, settings), settings
         self._snapshots, self._sentinel = Snapshots(), Sentinel()
-        self._program = f"{name} with {settings}"
+        _calls[name] += 1
+        self._program = f"call {_calls[name]} of {name}, with {settings}"
         self._links: Links | None = None
         self._linked_at = 0.0
         self._state: State | None = None
-        self._owner, self._is_new, self._tries = os.urandom(8).hex(), is_new, Tries()
+        self._slot: int | None = None
+        self._is_new, self._tries = is_new, Tries()
         #: Whether any rank is new, in which case a fault may be that rank's doing.
         self._has_new_ranks = is_new
         #: The last exception, until the ranks have decided what it means.
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._fault: Fault | None = None
         self._result: Any = None
         self._has_result = False
@@ -79,11 +84,12 @@ class Job:
                         return self._result
                 except NewcomersWait:
                     pass
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     self._recover(error)
             raise self._error_of(plan)
         finally:
-            eviction.handler = self._state = self._error = None
+            eviction.handler = self._error = None
+            self._end_attempt()
             self._sentinel.close()
             self._snapshots.close()
 
@@ -111,7 +117,7 @@ class Job:
                 _log.warning("Recovering from %s", max(faults, key=lambda fault: fault.age).text)
             self._error = self._fault = None
             start = plan.start if isinstance(plan, Resize) else plan
-            self._owner = start.owners[links.world.rank]
+            self._slot = start.slots[links.world.rank]
             self._snapshots.keep_only(start.version)
             if isinstance(plan, Start):
                 if links.world.rank == 0 and start.version:
@@ -141,11 +147,12 @@ class Job:
         self._rejoin_unless(self._member.admit_spares())
         return False
 
-    def _recover(self, error: Exception) -> None:
+    def _recover(self, error: Exception | SystemExit) -> None:
         """Shrink the world, whatever the cause, since only that shows whether a rank is lost."""
         member, failed_at = self._member, time.monotonic()
         world = member.world
-        if world.error is not None or from_signal_handler(error):
+        is_success = isinstance(error, SystemExit) and not error.code
+        if world.error is not None or is_success or from_signal_handler(error):
             raise error
         if isinstance(error, torch.AcceleratorError):  # The device is unusable in this process.
             world.close(error, abort=True)
@@ -169,7 +176,7 @@ class Job:
         state, self._state = self._state, None
         if state is None:
             return None
-        step, has_taken_snapshot = progress_of(state)
+        step, has_taken_snapshot = end(state)
         if has_taken_snapshot:
             self._is_new = self._has_new_ranks = False
         return step
@@ -186,7 +193,7 @@ class Job:
         return Report(
             world.diagnoser.process,
             self._program,
-            self._owner,
+            self._slot,
             self._is_new,
             {snapshot.version: snapshot.sizes() for snapshot in self._snapshots.held},
             self._fault,
@@ -218,7 +225,10 @@ class Job:
             _log.warning("A newcomer was refused: %s.", plan.reason)
         has_stayed = self._member.shrink(plan.ranks)
         if is_refused:
-            raise MismatchError(f"The job has refused this process: {plan.reason}.") from error
+            refusal = MismatchError(f"The job has refused this process: {plan.reason}.")
+            if is_replacement():
+                step_aside(refusal)
+            raise refusal from error
         self._rejoin_unless(has_stayed)
 
     def _rejoin_unless(self, has_stayed: bool, *, is_spare: bool = False) -> None:
@@ -227,7 +237,7 @@ class Job:
             return
         self._snapshots.abandon_copies()
         self._snapshots.keep_only(None)
-        self._owner, self._is_new, self._has_new_ranks = os.urandom(8).hex(), True, True
+        self._slot, self._is_new, self._has_new_ranks = None, True, True
         self._error = self._fault = None
         self._member.rejoin(is_spare=is_spare)
 
@@ -251,14 +261,14 @@ class Job:
         links.close()
         return self._result if self._has_result else result
 
-    def _error_of(self, plan: Fail) -> Exception:
+    def _error_of(self, plan: Fail) -> BaseException:
         if self._error is not None and self._member.world.rank in plan.origins:
             return self._error
         plan.error.__cause__ = self._error
         return plan.error
 
 
-def _summary(error: Exception) -> str:
+def _summary(error: BaseException) -> str:
     """`load_state_dict` gives its reason on a second line."""
     text, lines = format_error(error), str(error).strip().splitlines()
     return f"{text} {lines[1].strip()}" if text.endswith(":") and lines[1:] else text

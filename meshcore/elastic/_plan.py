@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from meshcore._store.identity import Process
 from meshcore._util.formatting import format_ranks
 from meshcore._util.timeouts import TIMEOUTS
-from meshcore.elastic._bundles import Size, own_id, owner_of
+from meshcore.elastic._bundles import Size, is_own
 from meshcore.elastic._placement import Holdings, holders_of
 from meshcore.elastic._settings import Settings
 from meshcore.elastic._snapshots import Version
@@ -44,8 +44,8 @@ class Report:
     process: Process
     #: The function's name and settings.
     program: str
-    #: Names this rank's own state.
-    owner: str
+    #: Which own state it has.
+    slot: int | None
     #: Whether it has joined, and has not yet shown in a snapshot that its state fits the job's.
     is_new: bool = False
     held: dict[Version, dict[str, Size]] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Start:
 
     version: Version | None
     holdings: Holdings
-    owners: list[str]
+    slots: list[int]
 
 
 @dataclass(frozen=True)
@@ -180,10 +180,10 @@ def _find_start(reports: Sequence[Report]) -> Start | Fail:
     for version in versions:
         holdings = [report.held.get(version, {}) for report in reports]
         if len(holders_of(holdings)) == version.bundles:
-            return Start(version, holdings, _owners(reports, holdings))
+            return Start(version, holdings, _slots(reports, holdings))
     are_all_new = all(report.is_new for report in reports)
     if not are_all_new and all(version.is_initial for version in versions):
-        return Start(None, [{} for _ in reports], [report.owner for report in reports])
+        return Start(None, [{} for _ in reports], list(range(len(reports))))
     of_step = f" of step {versions[0].step}" if versions else ""
     return Fail(
         CommError(
@@ -194,11 +194,15 @@ def _find_start(reports: Sequence[Report]) -> Start | Fail:
     )
 
 
-def _owners(reports: Sequence[Report], holdings: Holdings) -> list[str]:
-    """A rank that has no state of its own takes over that of a lost rank, if any is left."""
-    bundles, present = holders_of(holdings), {report.owner for report in reports}
-    orphans = (o for o in sorted(filter(None, map(owner_of, bundles))) if o not in present)
-    return [r.owner if own_id(r.owner) in bundles else next(orphans, r.owner) for r in reports]
+def _slots(reports: Sequence[Report], holdings: Holdings) -> list[int]:
+    """While ranks are missing, each keeps its own state. Otherwise that goes by the rank."""
+    count = sum(map(is_own, holders_of(holdings)))
+    if len(reports) >= count:
+        return list(range(len(reports)))
+    keepers = {report.slot: rank for rank, report in enumerate(reports)}
+    kept = {rank: slot for slot, rank in keepers.items() if slot is not None and slot < count}
+    free = iter(sorted(set(range(count)).difference(kept.values())))
+    return [kept[rank] if rank in kept else next(free) for rank in range(len(reports))]
 
 
 def _spares(reports: Sequence[Report], count: int) -> list[int]:

@@ -18,8 +18,8 @@ from meshcore.elastic._bundles import (
     Manifest,
     SavedObject,
     TensorInfo,
+    is_own,
     own_id,
-    owner_of,
 )
 from meshcore.elastic._placement import Holdings, holders_of
 from meshcore.elastic._snapshots import Snapshot
@@ -42,10 +42,10 @@ class Restorer:
         device: torch.device,
         snapshot: Snapshot,
         holdings: Holdings,
-        owners: list[str],
+        slots: list[int],
     ) -> None:
         self._comm, self._device, self._snapshot = comm, device, snapshot
-        self._holders, self._owners = holders_of(holdings), owners
+        self._holders, self._slots = holders_of(holdings), slots
         #: Tensors of the new objects, by what the saved tensor of the same key had.
         self._examples: dict[Hashable, Tensor] = {}
 
@@ -57,7 +57,7 @@ class Restorer:
     @torch.no_grad()
     def load(self, objects: Mapping[str, Tracked]) -> None:
         """Collective. An object that the snapshot lacks stays as it is."""
-        saved = {name: s for name, t in objects.items() if (s := self._saved(name, t.is_own))}
+        saved = {name: s for name, t in objects.items() if (s := self._saved(name, t))}
         fresh = {name: _fresh_tensors(name, objects[name].value) for name in saved}
         for name, tensors in fresh.items():
             self._note_examples(saved[name].tensors, tensors)
@@ -74,22 +74,21 @@ class Restorer:
     def _manifests(self) -> dict[str, Manifest]:
         """Those of all shared bundles, and of this rank's own."""
         rank, held, published = self._comm.rank, self._snapshot.bundles, {}
-        places = {owner: place for place, owner in enumerate(self._owners)}
+        owners = {own_id(slot): owner for owner, slot in enumerate(self._slots)}
         for bundle, holders in self._holders.items():
-            owner = owner_of(bundle)
-            is_wanted = owner is None or (owner in places and places[owner] not in holders)
+            is_wanted = not is_own(bundle) or (bundle in owners and owners[bundle] not in holders)
             if holders[0] == rank and is_wanted:
                 published[bundle] = held[bundle].manifest
         manifests: dict[str, Manifest] = {}
         for part in self._comm.all_gather_object(published):
             manifests |= part
         # What counts as replicated may differ a little, as running statistics do.
-        own = own_id(self._owners[rank])
+        own = own_id(self._slots[rank])
         manifests |= {name: held[name].manifest for name in (REPLICATED, own) if name in held}
-        return {name: m for name, m in manifests.items() if name == own or not owner_of(name)}
+        return {name: m for name, m in manifests.items() if name == own or not is_own(name)}
 
-    def _saved(self, name: str, is_own: bool) -> SavedObject | None:
-        bundle = own_id(self._owners[self._comm.rank]) if is_own else REPLICATED
+    def _saved(self, name: str, tracked: Tracked) -> SavedObject | None:
+        bundle = own_id(self._slots[self._comm.rank]) if tracked.is_own else REPLICATED
         return self._manifests.get(bundle, Manifest()).objects.get(name)
 
     def _note_examples(self, infos: Mapping[str, TensorInfo], fresh: Mapping[str, Tensor]) -> None:

@@ -12,13 +12,14 @@ _MEETING_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Pace:
-    """What a rank tells the others when they meet. All are seconds."""
+    """What a rank tells the others when they meet. The numbers are seconds."""
 
     since_meeting: float
     since_snapshot: float
     #: What the last snapshot took, with its copies. It is infinite while they are in flight.
     cost: float
     has_newcomers: bool = False
+    is_accumulating: bool = False
 
 
 class Schedule:
@@ -51,7 +52,10 @@ class Schedule:
         else:
             interval = max(pace.cost for pace in paces) / _SHARE / step_seconds
             elapsed = min(pace.since_snapshot for pace in paces) / step_seconds
-        is_due = elapsed >= interval
+        is_due = elapsed >= interval or any(pace.has_newcomers for pace in paces)
+        if is_due and any(pace.is_accumulating for pace in paces):
+            self._last_meeting, self._next_meeting = step, step + 1
+            return False
         if is_due:
             self._last_snapshot, elapsed = step, 0
         # The gap only doubles, since a few quick steps say little about the next.

@@ -11,7 +11,7 @@ from meshcore._store.identity import digest
 from meshcore._util.formatting import format_ranks
 from meshcore._util.threads import WAIT_SLICE, ThreadPool, wait_for_future
 from meshcore._util.timeouts import TIMEOUTS
-from meshcore.elastic._bundles import Bundle, Memory, Size, own_id, owner_of
+from meshcore.elastic._bundles import Bundle, Memory, Size, is_own, own_id
 from meshcore.elastic._capture import capture
 from meshcore.elastic._links import Links
 from meshcore.elastic._placement import Copy, Holdings, holders_of, plan_copies
@@ -49,22 +49,25 @@ class Snapshots:
         self._copying: Future[float] | None = None
 
     def take(
-        self, links: Links, objects: Mapping[str, Tracked], owner: str, step: int, is_initial: bool
+        self, links: Links, objects: Mapping[str, Tracked], slot: int, step: int, is_initial: bool
     ) -> float:
         """Collective. Returns the seconds of this rank's own work. The copies go on afterwards."""
         self.wait()
         links.control.barrier()  # All ranks now hold the last snapshot.
         began, memory = time.monotonic(), self._drop_all_but_last()
-        captured = capture(objects, owner, memory)
+        captured = capture(objects, slot, links.world.size, memory)
         # This raises if a call that these values come from was aborted. A rank that gets past the
         # next call therefore knows that all ranks' values are right.
         links.control.barrier()
         last = self.held[-1] if self.held else None
-        others = {n: b for n, b in last.bundles.items() if owner_of(n)} if last else {}
-        offer = digest(captured.outline), own_id(owner), _sizes(captured.bundles), _sizes(others)
-        outlines, owned, made, kept = zip(*links.control.all_gather_object(offer), strict=True)
+        others = {n: b for n, b in last.bundles.items() if is_own(n)} if last else {}
+        sizes = _sizes(captured.bundles), _sizes(others)
+        offer = digest(captured.outline), captured.samples, own_id(slot), *sizes
+        offers = links.control.all_gather_object(offer)
+        outlines, samples, owned, made, kept = zip(*offers, strict=True)
         if len(set(outlines)) > 1:
             raise _difference(links.control.all_gather_object(captured.outline))
+        _require_replicas(samples)
         # A lost rank's own state is carried along, for the rank that will replace it.
         orphans = holders_of(kept).keys() - set(owned)
         holdings = [
@@ -145,6 +148,23 @@ def _copy(
 
 def _sizes(bundles: Mapping[str, Bundle]) -> dict[str, Size]:
     return {name: bundle.size for name, bundle in bundles.items()}
+
+
+def _require_replicas(samples: Sequence[Mapping[str, list[float]]]) -> None:
+    """Shards of one name on different meshes count as replicas, which pipeline stages are not."""
+    first: dict[str, int] = {}
+    for rank, of_rank in enumerate(samples):
+        for bundle, values in of_rank.items():
+            other = first.setdefault(bundle, rank)
+            pairs = zip(values, samples[other][bundle], strict=True)
+            differing = sum(abs(one - two) > 0.01 * (one + two) for one, two in pairs)
+            if 2 * differing > len(values):
+                raise MismatchError(
+                    f"The tracked state differs: ranks {other} and {rank} have DTensors of one "
+                    "name on different meshes, with different values. They must be replicas, and "
+                    "cannot be stages of a pipeline. Give both ranks the same seed.",
+                    ranks=[rank],
+                )
 
 
 def _difference(outlines: list[list[str]]) -> MismatchError:

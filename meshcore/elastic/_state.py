@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Iterator
 
+import torch
+
 from meshcore._layout.shapes import as_integer
 from meshcore._util.formatting import format_quoted
 from meshcore._world import grow
@@ -15,6 +17,7 @@ from meshcore.elastic._schedule import Pace, Schedule
 from meshcore.elastic._settings import Settings
 from meshcore.elastic._snapshots import Snapshots
 from meshcore.elastic._tracked import Tracked, as_tracked
+from meshcore.elastic._updates import Updates
 from meshcore.errors import MeshError, MismatchError
 
 
@@ -31,15 +34,16 @@ class State:
         self, links: Links, snapshots: Snapshots, settings: Settings, start: Start
     ) -> None:
         self._links, self._snapshots, self._settings = links, snapshots, settings
-        self._owner = start.owners[links.world.rank]
+        self._slot = start.slots[links.world.rank]
         self._objects: dict[str, Tracked] = {}
         self._restorer: Restorer | None = None
         if start.version:
             snapshot, device = snapshots.held[0], links.world.device
-            self._restorer = Restorer(links.bulk, device, snapshot, start.holdings, start.owners)
+            self._restorer = Restorer(links.bulk, device, snapshot, start.holdings, start.slots)
         self._restored = start.version is not None
         self._step = self._next_step = start.version.step if start.version else 0
-        self._is_in_step = False
+        self._has_looped = self._is_in_step = False
+        self._updates = Updates()
         self._schedule = Schedule(settings.snapshot_every)
         self._met_at = self._snapshot_at = self._snapshot_seconds = 0.0
 
@@ -67,8 +71,8 @@ class State:
         Each needs `state_dict` and `load_state_dict`. DTensors are resharded. All else counts as
         the same on every rank, unless the object is marked with `own`.
         """
-        if self._is_in_step:
-            raise MeshError("Call track before the loop over steps, and not inside it.")
+        if self._has_looped:
+            raise MeshError("Call track before the loop over steps.")
         if repeated := objects.keys() & self._objects.keys():
             raise MeshError(f"{format_quoted(repeated)} is tracked already. Choose another name.")
         added = {name: as_tracked(name, value) for name, value in objects.items()}
@@ -78,19 +82,32 @@ class State:
             self._snapshots.wait()
             self._restorer.load(added)
         self._objects |= added
+        optimizers = (isinstance(each.value, torch.optim.Optimizer) for each in added.values())
+        self._updates.is_expected |= any(optimizers)
 
     def steps(self, stop: int) -> Iterator[int]:
         """The steps from the snapshot's up to `stop`. Collective.
 
-        Snapshots are taken between steps, and newcomers join there.
+        Snapshots are taken between steps, and newcomers join there. A function has one such loop.
         """
         stop = as_integer(stop, "steps")
+        if self._has_looped:
+            raise MeshError(
+                "An elastic function can loop over steps only once, since the code between two "
+                "loops would run again after every fault. Use one loop, and do the work of an "
+                "epoch's end inside it, as in `if (step + 1) % steps_per_epoch == 0`."
+            )
+        self._has_looped = True
+        return self._loop(stop)
+
+    def _loop(self, stop: int) -> Iterator[int]:
         try:
             while self._next_step < stop:
                 self._between_steps(self._next_step)
                 self._step, self._is_in_step = self._next_step, True
                 self._next_step += 1
                 yield self._step
+                self._updates.end_step()
                 self._is_in_step = False
         finally:
             self._is_in_step = False
@@ -109,11 +126,11 @@ class State:
         if not schedule.is_meeting(step):
             return
         paces = self._links.control.all_gather_object(self._pace())
-        self._met_at, has_newcomers = time.monotonic(), paces[0].has_newcomers
-        if schedule.meet(step, paces) or has_newcomers:
+        self._met_at = time.monotonic()
+        if schedule.meet(step, paces):
             self._take_snapshot(step, is_initial=False)
-        if has_newcomers:
-            raise NewcomersWait
+            if paces[0].has_newcomers:
+                raise NewcomersWait
 
     def _require_on_all_ranks(self, call: str) -> None:
         calls = self._links.control.all_gather_object(call)
@@ -137,20 +154,22 @@ class State:
 
     def _take_snapshot(self, step: int, *, is_initial: bool) -> None:
         links, objects = self._links, self._objects
-        self._snapshot_seconds = self._snapshots.take(links, objects, self._owner, step, is_initial)
+        self._snapshot_seconds = self._snapshots.take(links, objects, self._slot, step, is_initial)
         self._met_at = self._snapshot_at = time.monotonic()
 
     def _pace(self) -> Pace:
         now, copies = time.monotonic(), self._snapshots.seconds_of_copies
         cost = math.inf if copies is None else self._snapshot_seconds + copies
         can_grow = self._can_grow(ask=False) and self._can_grow(ask=True)
-        return Pace(now - self._met_at, now - self._snapshot_at, cost, can_grow)
+        since = now - self._met_at, now - self._snapshot_at
+        return Pace(*since, cost, can_grow, self._updates.are_pending)
 
     def _can_grow(self, *, ask: bool) -> bool:
         world = self._links.world
         return self._settings.usable(world.size + len(grow.waiting(world, ask=ask))) > world.size
 
 
-def progress_of(state: State) -> tuple[int, bool]:
-    """The last step that has begun, and whether this world has taken a snapshot."""
+def end(state: State) -> tuple[int, bool]:
+    """Returns the last step that has begun, and whether this world has taken a snapshot."""
+    state._updates.close()
     return state._step, state._schedule.has_begun

@@ -24,7 +24,7 @@ class Tracked:
 def own(value: object) -> object:
     """Mark an object for `State.track` as this rank's own, where it would count as replicated.
 
-    A rank gets its own state back. That of a lost rank is kept, and goes to the next newcomer.
+    A lost rank's state is kept. At the full size, each rank's number has its own state again.
     """
     return Tracked(value, is_own=True)
 
@@ -42,6 +42,8 @@ def as_tracked(name: str, value: object) -> Tracked:
         raise UnsupportedError(
             f"{name!r} cannot be tracked: FSDP1's shards look like replicas. Use fully_shard."
         )
+    if isinstance(inner, nn.Module) and any(weight.is_meta for weight in inner.parameters()):
+        raise MeshError(f"{name!r} is on the meta device. Call its to_empty before tracking it.")
     return tracked
 
 

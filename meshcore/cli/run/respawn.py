@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import IO, NoReturn
 
-from meshcore._shrink.endpoint import RESPAWN_VARIABLE, Endpoint, Whereabouts
+from meshcore._shrink.endpoint import REPLACEMENT_VARIABLE, RESPAWN_VARIABLE, Endpoint, Whereabouts
 from meshcore._shrink.local_socket import LocalSocket
 from meshcore._shrink.messages import Answer, Question
 from meshcore._shrink.peers import Peers, Reply, is_gone
@@ -72,6 +72,7 @@ class _Supervisor:
             print_message(
                 f"{place.contact.process} {how}. Starting replacement {count} of {times}."
             )
+            variables[REPLACEMENT_VARIABLE] = str(count)
             first_store = f"[{job.store_host}]:{job.port}"
             variables["MESHCORE_JOIN"] = os.environ.get("MESHCORE_JOIN", "").strip() or first_store
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import meshcore
 from meshcore import CommError, MeshError, MismatchError, elastic
@@ -25,7 +26,7 @@ from support.ranks import on_ranks
 from support.shrinking import holdings, kill, wait_until
 
 
-@pytest.mark.parametrize("kind", [ValueError, RuntimeError])
+@pytest.mark.parametrize("kind", [ValueError, RuntimeError, SystemExit])
 def test_one_ranks_own_exception_is_raised_as_it_is(kind):
     def main(index):
         def hook(state, place):
@@ -91,7 +92,8 @@ def wider_model():
     [
         ("model", "size mismatch for block.0.weight"),
         ("object", r"rank 0 calls steps\(\), where rank 2 calls track\(extra\)"),
-        ("settings", "it runs train with .*snapshot_every=2.*the job runs .*snapshot_every=1"),
+        ("settings", "snapshot_every=2.*the job runs .*snapshot_every=1"),
+        ("call", "it runs call 1 of train.*the job runs call 2 of train"),
         ("host", "FileNotFoundError"),
     ],
 )
@@ -107,6 +109,8 @@ def test_a_newcomer_that_does_not_fit_is_refused(difference, reason):
                     open(flag("no such dataset")).close()
 
         if index < 2:
+            if difference == "call":
+                elastic.run()(train)(steps=0)
             return elastic.run(snapshot_every=1, max_tries=1)(train)("fsdp", hook)
         wait_until(flag("asked").exists)
         if difference == "model":
@@ -131,7 +135,35 @@ def test_state_that_differs_by_rank_must_be_marked(rank):
 
 
 @on_ranks(2)
-def test_loops_go_on_from_one_another_and_from_a_checkpoints_step(rank):
+def test_stages_of_a_pipeline_are_not_taken_for_replicas(rank):
+    @elastic.run()
+    def function(state, seed):
+        mesh = meshcore.init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+        torch.manual_seed(seed)
+        state.track(stage=fully_shard(nn.Linear(8, 8), mesh=mesh["dp"]))
+        return list(state.steps(1))
+
+    assert function(0) == [0]
+    with pytest.raises(MismatchError, match="cannot be stages of a pipeline"):
+        function(rank)
+
+
+def test_a_spare_succeeds_if_the_function_has_ended_the_world():
+    def main(index):
+        def function(state):
+            await_newcomers(state.world)
+            dist.destroy_process_group()
+
+        try:
+            return elastic.run(multiple_of=2)(function)()
+        except SystemExit as request:
+            return request.code
+
+    assert values(with_newcomers(3, 0, main)) == [None, None, 0]
+
+
+@on_ranks(2)
+def test_the_loop_goes_on_from_a_checkpoints_step(rank):
     @elastic.run(snapshot_every=1)
     def function(state):
         state.step, seen = 10, []
@@ -139,9 +171,9 @@ def test_loops_go_on_from_one_another_and_from_a_checkpoints_step(rank):
             seen.append((step, state.step))
             if step == 11:
                 break
-        return seen + list(state.steps(14)) + list(state.steps(3)) + [state.step]
+        return [*seen, state.step]
 
-    assert function() == [(10, 10), (11, 11), 12, 13, 14]
+    assert function() == [(10, 10), (11, 11), 12]
 
 
 @on_ranks(2)
@@ -180,6 +212,8 @@ def test_a_single_process(rank):
     fails("a Tensor lacks state_dict", tracking(torch.ones(1)))
     fails("state_dict of 'value' cannot be kept", tracking(Log([lambda: 1])))
     fails("before the loop", lambda state: [state.track(a=Log()) for _ in state.steps(1)])
+    fails("only once", lambda state: [list(state.steps(stop)) for stop in (1, 2)])
+    fails("Call its to_empty", tracking(nn.Linear(1, 1, device="meta")))
     fails("'a' is tracked already", lambda state: [state.track(a=Log()) for _ in "12"])
     fails("cannot call another", lambda state: elastic.run()(train)())
     with pytest.raises(MeshError, match="needs its parentheses"):

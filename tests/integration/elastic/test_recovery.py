@@ -51,7 +51,7 @@ def replacing(victim, size, layout="fsdp", *, spares=0, dies_at=3, **settings):
 def test_a_rank_is_lost_and_replaced(backend, layout, victim):
     results, begun = replacing(victim, 4, layout, snapshot_every=1)
     assert begun[0] in ([(4, 0), (3, step), (4, 5)] for step in (2, 3))
-    # Each rank has logged its samples in its own state, and the newcomer has the victim's log.
+    # Each rank has logged its samples in its own state, and the victim's log was kept.
     for step, batch in enumerate(whole_batches()):
         taken = [s for result in results for at, part in result.own if at == step for s in part]
         assert sorted(taken) == sorted(batch)
@@ -78,6 +78,30 @@ def test_a_fault_costs_the_steps_since_the_last_snapshot(every):
     results, begun = zip(*values(with_newcomers(3, 0, main, unawaited=[1]), 1), strict=True)
     assert_trained(results, 2)
     assert every is None or begun == ([(False, 0), (True, 3)],) * 2
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_no_snapshot_falls_inside_an_accumulation_of_gradients(compiled):
+    def main(index):
+        @elastic.run(snapshot_every=1)
+        def function(state):
+            model = torch.nn.ParameterList([torch.zeros(1)])
+            optimizer = torch.optim.SGD(model.parameters(), lr=1)
+            update = torch.compile(optimizer.step, backend="eager") if compiled else optimizer.step
+            state.track(model=model, optimizer=optimizer)
+            begun = state.step
+            for step in state.steps(12):
+                model[0].sum().backward()
+                if (index, step) == (1, 6):
+                    kill()
+                if step % 4 == 3:
+                    update()
+                    optimizer.zero_grad()
+            return begun, model[0].item()
+
+        return function()
+
+    assert values(with_newcomers(2, 0, main, unawaited=[1]), 1) == [(4, -12)]
 
 
 #: Where a second rank dies, and at which call of it.

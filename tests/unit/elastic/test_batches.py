@@ -1,5 +1,7 @@
 """`Batches` neither repeats nor skips a sample, whatever the sizes."""
 
+from itertools import islice
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -42,8 +44,10 @@ def test_the_order():
 
 def test_a_loader_goes_on_from_a_step():
     batches = on_mesh((2,), 1, 10, 5)
-    loader = iter(DataLoader(range(10), batch_sampler=batches.since(3)))
-    assert [next(loader).tolist() for _ in range(2)] == [batches[3], batches[4]]
+    loader = DataLoader(range(10), batch_sampler=batches.since(3))
+    assert [batch.tolist() for batch in islice(loader, 2)] == [batches[3], batches[4]]
+    with pytest.raises(MeshError, match="A second pass"):
+        next(iter(loader))
     with pytest.raises(MeshError, match=r"Use since\(state.step\)"):
         next(iter(DataLoader(range(10), batch_sampler=batches)))
 

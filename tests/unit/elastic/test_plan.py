@@ -15,7 +15,7 @@ RESET = Fault("RuntimeError: connection reset", may_be_bug=True, is_runtime_erro
 
 def reports(*changes, hosts="aaaaaaaa"):
     return [
-        Report(Process(rank, host_id=hosts[rank]), "train", f"owner {rank}", **change)
+        Report(Process(rank, host_id=hosts[rank]), "train", **{"slot": rank} | change)
         for rank, change in enumerate(changes)
     ]
 
@@ -31,15 +31,16 @@ def test_the_latest_whole_snapshot_counts():
 
 
 def test_only_a_job_that_has_made_no_step_may_start_afresh():
-    assert decide(reports(holding((OLD, "x"))), Settings()) == Start(None, [{}], ["owner 0"])
+    assert decide(reports(holding((OLD, "x"))), Settings()) == Start(None, [{}], [0])
     for lost in (holding((OLD, "x"), (NEW, "x")), {"is_new": True}):
         assert "every copy of a shard" in str(decide(reports(lost), Settings()).error)
 
 
-def test_a_newcomer_takes_over_a_lost_ranks_own_state():
-    held = holding((NEW, ["own/owner 0", "own/lost"]))
-    start = decide(reports(held, {"is_new": True}, {"is_new": True}), Settings())
-    assert start.owners == ["owner 0", "lost", "owner 2"]
+def test_own_state_stays_with_its_process_until_no_rank_is_missing():
+    held = holding((replace(NEW, bundles=3), ["own/0", "own/1", "own/2"])) | {"slot": 2}
+    new = {"slot": None}
+    slots = [decide(reports(held, *[new] * count), Settings()).slots for count in range(4)]
+    assert slots == [[2], [2, 0], [0, 1, 2], [0, 1, 2, 3]]
 
 
 def test_a_bug_ends_the_job_unless_a_loss_or_a_newcomer_explains_it():

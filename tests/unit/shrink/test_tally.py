@@ -48,7 +48,7 @@ def test_two_sides_of_a_split_never_both_go_on(places, data):
         found.append(outcome_of(counted) if voters else None)
     assert not all(found)
     for side, outcome in zip(("here", "there"), found, strict=True):
-        assert not outcome or decode(encode(outcome), Outcome).survivors() == at[side]
+        assert not outcome or decode(encode(outcome), Outcome).previous_ranks() == at[side]
 
 
 def test_a_world_that_was_never_confirmed_needs_the_majority_of_the_one_before():
@@ -126,3 +126,39 @@ def test_what_every_rank_reads_does_not_grow_with_the_world():
     sizes = (1000, 64_000)
     short, long = (len(encode(tally(n, range(n - 1), dead=[n - 1]).outcome())) for n in sizes)
     assert long < short + 10
+
+
+def growing(hosts, newcomers, *, shrinking=()):
+    def contacts(names, port):
+        processes = (Process(rank, host_id=name) for rank, name in enumerate(names))
+        return [Contact(process, "", port + process.rank) for process in processes]
+
+    counted = Tally(contacts(hosts, 100), 0, 10)
+    for rank in range(len(hosts)):
+        named = None if rank in shrinking else tuple(contacts(newcomers, 200) if rank == 0 else ())
+        counted.add_vote(Vote(rank, RankSet(), None, 10, newcomers=named), now=0)
+    outcome = counted.outcome()
+    ports = [contact.port for contact in outcome.contacts(contacts(hosts, 100))]
+    return outcome.previous_ranks(), ports, outcome.confirmations
+
+
+def test_a_newcomer_comes_after_the_last_rank_of_its_host():
+    previous, ports = [0, None, 1, 2, None, None], [100, 201, 101, 102, 202, 200]
+    assert growing("abb", "cab") == (previous, ports, 3)
+
+
+def test_a_rank_that_calls_shrink_gets_no_newcomers():
+    assert growing("aa", "a", shrinking=[1]) == ([0, 1], [100, 101], 2)
+
+
+@pytest.mark.parametrize(("voters", "goes_on"), [(3, True), (2, False)])
+def test_below_min_size_only_a_real_majority_may_wait_for_newcomers(voters, goes_on):
+    counted = Tally([Contact(Process(rank), "", rank) for rank in range(4)], 0, 10)
+    counted.refused.update(range(voters, 4))
+    for rank in range(voters):
+        counted.add_vote(Vote(rank, RankSet(), 4, 10, accepts_fewer=True), now=0)
+    if goes_on:
+        assert counted.outcome().successor.size == voters
+    else:
+        with pytest.raises(CommError, match="without a majority"):
+            counted.outcome()
