@@ -155,7 +155,7 @@ def by_default(folder: Path) -> None:
         model, optimizer = build(meshcore.init_device_mesh("cpu", (-1,)), with_weights=True)
         state.track(model=model, optimizer=optimizer)
         ends, versions = [], []
-        for _ in state.steps(70):
+        for _ in state.steps(50):
             step(model, optimizer)
             ends.append(time.monotonic())
             versions.append(state._snapshots.held[-1].version)

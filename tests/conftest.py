@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(items):
     """Long files go first, and those that compute take turns with those that wait."""
     first = ["launchers", "verdicts", "faults", "mpi", "failures", "conformance", "hosts"]
     first += ["harmless", "run", "startup", "compiled", "recovery", "process", "evidence"]
-    first += ["on_fault", "expected"]
+    first += ["on_fault", "expected", "grow", "errors", "respawn", "watched"]
     order = {f"test_{name}": index for index, name in enumerate(first)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
 

@@ -26,6 +26,7 @@ from support.ranks import on_ranks
 from support.shrinking import holdings, kill, wait_until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ValueError, RuntimeError, SystemExit])
 def test_one_ranks_own_exception_is_raised_as_it_is(kind):
     def main(index):
@@ -46,6 +47,7 @@ def test_one_ranks_own_exception_is_raised_as_it_is(kind):
     values(with_newcomers(3, 0, main))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_all_ranks_raise_their_own_even_if_one_is_late(rank):
     @elastic.run()
@@ -57,6 +59,7 @@ def test_all_ranks_raise_their_own_even_if_one_is_late(rank):
         function()
 
 
+@pytest.mark.slow
 def test_a_fault_that_repeats_at_one_step_ends_the_job():
     def main(index):
         def hook(state, place):
@@ -70,6 +73,7 @@ def test_a_fault_that_repeats_at_one_step_ends_the_job():
     values(with_newcomers(4, 0, main, unawaited=[1, 2]), 1, 2)
 
 
+@pytest.mark.slow
 def test_a_failure_of_communication_is_tried_again():
     def main(index):
         def hook(state, place):
@@ -87,6 +91,7 @@ def wider_model():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("difference", "reason"),
     [
@@ -134,6 +139,7 @@ def test_state_that_differs_by_rank_must_be_marked(rank):
         function(lambda module: module)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_stages_of_a_pipeline_are_not_taken_for_replicas(rank):
     @elastic.run()
@@ -148,6 +154,7 @@ def test_stages_of_a_pipeline_are_not_taken_for_replicas(rank):
         function(rank)
 
 
+@pytest.mark.slow
 def test_a_spare_succeeds_if_the_function_has_ended_the_world():
     def main(index):
         def function(state):
@@ -162,6 +169,7 @@ def test_a_spare_succeeds_if_the_function_has_ended_the_world():
     assert values(with_newcomers(3, 0, main)) == [None, None, 0]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_loop_goes_on_from_a_checkpoints_step(rank):
     @elastic.run(snapshot_every=1)
@@ -176,6 +184,7 @@ def test_the_loop_goes_on_from_a_checkpoints_step(rank):
     assert function() == [(10, 10), (11, 11), 12]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_function_may_end_its_world_and_calls_leak_nothing(rank):
     counts = []

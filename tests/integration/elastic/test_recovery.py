@@ -47,7 +47,9 @@ def replacing(victim, size, layout="fsdp", *, spares=0, dies_at=3, **settings):
     return results, begun
 
 
-@pytest.mark.parametrize(("layout", "victim"), [("ddp", 2), ("fsdp", 0)])
+@pytest.mark.parametrize(
+    ("layout", "victim"), [pytest.param("ddp", 2, marks=pytest.mark.slow), ("fsdp", 0)]
+)
 def test_a_rank_is_lost_and_replaced(backend, layout, victim):
     results, begun = replacing(victim, 4, layout, snapshot_every=1)
     assert begun[0] in ([(4, 0), (3, step), (4, 5)] for step in (2, 3))
@@ -57,12 +59,15 @@ def test_a_rank_is_lost_and_replaced(backend, layout, victim):
         assert sorted(taken) == sorted(batch)
 
 
+@pytest.mark.slow
+@pytest.mark.every_release
 @pytest.mark.parametrize(("layout", "size", "victim"), [("hsdp", 4, 1), ("tp", 6, 2)])
 def test_a_spare_waits_until_the_size_fits(layout, size, victim):
     _, begun = replacing(victim, size, layout, spares=1, multiple_of=2, snapshot_every=1)
     assert [size for size, _ in begun[0]] == [size, size - 2, size]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [3, None])
 def test_a_fault_costs_the_steps_since_the_last_snapshot(every):
     def main(index):
@@ -80,7 +85,8 @@ def test_a_fault_costs_the_steps_since_the_last_snapshot(every):
     assert every is None or begun == ([(False, 0), (True, 3)],) * 2
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True])
 def test_no_snapshot_falls_inside_an_accumulation_of_gradients(compiled):
     def main(index):
         @elastic.run(snapshot_every=1)
@@ -112,6 +118,7 @@ MOMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_the_backup_of_the_first_victim_dies_too(moment):
     def main(index):
@@ -137,6 +144,7 @@ def test_the_backup_of_the_first_victim_dies_too(moment):
     assert_trained(values(with_newcomers(4, 0, main, unawaited=[1, 2]), 1, 2), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["built", "done"])
 def test_a_rank_dies_outside_the_steps(place):
     def main(index):
@@ -149,6 +157,7 @@ def test_a_rank_dies_outside_the_steps(place):
     assert_trained(values(with_newcomers(3, 0, main, unawaited=[0]), 0), 2)
 
 
+@pytest.mark.slow
 def test_when_every_copy_of_a_shard_is_gone_all_ranks_raise():
     def main(index):
         def hook(state, place):
@@ -164,6 +173,7 @@ def test_when_every_copy_of_a_shard_is_gone_all_ranks_raise():
     values(with_newcomers(4, 0, main, unawaited=[1, 2]), 1, 2)
 
 
+@pytest.mark.slow
 def test_below_min_size_the_job_waits_for_a_newcomer():
     def main(index):
         def hook(state, place):
@@ -212,6 +222,7 @@ def test_a_spare_steps_in_and_one_that_never_trains_gets_the_result():
     assert sizes == (4,) * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "shares"), [("ddp", 0), ("hsdp", 0), ("fsdp", 1)])
 def test_state_is_sent_only_if_no_other_rank_holds_it(layout, shares):
     def main(index):

@@ -46,6 +46,7 @@ def test_with_no_newcomer_the_world_stays(rank):
         assert alone.grow() is alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["torch", "mesh"])
 def test_a_job_can_be_joined_however_it_has_begun(start):
     def main(index):
@@ -64,6 +65,7 @@ def test_a_job_can_be_joined_however_it_has_begun(start):
     assert values(with_newcomers(2, 1, main)) == [[0, 1, 2]] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("comes", ["before", "after"])
 def test_a_newcomer_finds_the_job_when_rank_0_has_died(comes):
     def main(index):
@@ -81,6 +83,7 @@ def test_a_newcomer_finds_the_job_when_rank_0_has_died(comes):
     assert values(with_newcomers(3, 1, main, unawaited=[0]), 0) == [[1, 2, 3]] * 3
 
 
+@pytest.mark.slow
 def test_a_newcomer_can_become_rank_0_and_admit_the_next():
     def main(index):
         if index == 3:
@@ -98,6 +101,7 @@ def test_a_newcomer_can_become_rank_0_and_admit_the_next():
     assert values(with_newcomers(2, 2, main, unawaited=[0, 1]), 0, 1) == [[2, 3]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topic", ["version of meshcore", "options of the meshes"])
 def test_a_newcomer_that_differs_is_refused(topic):
     def main(index):
@@ -124,10 +128,10 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "fault"),
-    [(step, kill) for step in STEPS]
-    + [pytest.param("while the groups connect", freeze, marks=pytest.mark.slow)],
+    [(step, kill) for step in STEPS] + [("while the groups connect", freeze)],
 )
 def test_a_newcomer_that_fails_while_it_joins_harms_nobody(step, fault):
     def main(index):
@@ -139,6 +143,7 @@ def test_a_newcomer_that_fails_while_it_joins_harms_nobody(step, fault):
     assert values(with_newcomers(2, 1, main, unawaited=[2]), 2) == [((0, 1), [0, 1])] * 2
 
 
+@pytest.mark.slow
 def test_a_newcomer_that_has_died_in_the_lobby_costs_nothing():
     def main(index):
         if index == 2:
@@ -153,6 +158,7 @@ def test_a_newcomer_that_has_died_in_the_lobby_costs_nothing():
     values(with_newcomers(2, 1, main, unawaited=[2]), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["confirm", "find_store"])
 def test_an_old_rank_dies_while_the_world_grows(step):
     """The newcomers outnumber the survivors, and apply again."""
@@ -170,6 +176,7 @@ def test_an_old_rank_dies_while_the_world_grows(step):
     assert values(with_newcomers(2, 2, main, unawaited=[1]), 1) == [[0, 2, 3]] * 3
 
 
+@pytest.mark.slow
 def test_a_newcomer_that_cannot_connect_gives_up():
     def main(index):
         if index == 2:
@@ -187,6 +194,7 @@ def test_a_newcomer_that_cannot_connect_gives_up():
     assert values(with_newcomers(2, 1, main, env=env))[:2] == [[0, 1]] * 2
 
 
+@pytest.mark.slow
 def test_a_newcomer_learns_that_the_job_has_ended():
     found = with_newcomers(2, 1, lambda index: await_newcomers(meshcore.init()))
     values(found, 2)
@@ -194,6 +202,7 @@ def test_a_newcomer_learns_that_the_job_has_ended():
     assert "The job has ended" in str(found[2].error)
 
 
+@pytest.mark.slow
 def test_growing_and_shrinking_leak_nothing():
     def main(index):
         world, counts = meshcore.init(), []
