@@ -12,7 +12,6 @@ from meshcore._comm.reductions import as_reduction
 from meshcore._comm.staging import Staging, scaled
 from meshcore._comm.state import GroupState
 from meshcore._comm.work import Work
-from meshcore._diagnosis.check import Splits
 from meshcore.errors import MeshError
 
 if TYPE_CHECKING:
@@ -152,7 +151,7 @@ class Calls:
             staging.step += (incoming, outgoing)
         if self.group.checked:
             fields = {"operation": "all_to_all", "dtype": str(t.dtype)}
-            self.group.compare(fields, Splits(incoming, outgoing))
+            self.group.compare(fields, incoming, outgoing)
         if incoming[self.rank] != outgoing[self.rank]:
             raise MeshError(
                 f"This rank sends itself {outgoing[self.rank]} elements of t, but out has room "
@@ -241,7 +240,7 @@ class Calls:
                 "op": op,
                 "root": root,
             }
-            group.compare({key: str(v) for key, v in fields.items() if v is not None}, Splits())
+            group.compare({key: str(v) for key, v in fields.items() if v is not None})
         if not staging.step and group.connection.compares_calls:
             staging = _BARRIER
         return self._start(operation, staging, async_op)

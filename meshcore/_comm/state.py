@@ -13,7 +13,6 @@ import torch
 from meshcore._comm.aborting import abort_together
 from meshcore._comm.connections.base import Connection
 from meshcore._comm.staging import Staging
-from meshcore._diagnosis.check import CallCheck, Splits
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._diagnosis.status import Call, GroupStatus, Health
 from meshcore._diagnosis.verdict import Verdict
@@ -64,9 +63,12 @@ class GroupState:
         self._received: Counter[int] = Counter()
         self._labels = [label]
         self.diagnoser = diagnoser if len(self.ranks) > 1 else None
-        self._check = self.diagnoser and CallCheck(self.diagnoser, group_id, self.ranks)
         self._inherited = False
-        self.checked = checked and self._check is not None
+        self.checked = checked and self.diagnoser is not None
+        if checked and self.diagnoser:
+            from meshcore._diagnosis.check import CallCheck
+
+            self._check = CallCheck(self.diagnoser, group_id, self.ranks)
         register_for_fork(self)
 
     @property
@@ -144,13 +146,15 @@ class GroupState:
         if self.connection.failure is not None:
             self.fail(*self.connection.failure)
 
-    def compare(self, fields: dict[str, str], splits: Splits) -> None:
-        """Under `MESHCORE_CHECK`, require that all members are making the same call."""
-        assert self._check
+    def compare(self, fields: dict[str, str], *splits: Sequence[int]) -> None:
+        """Under `MESHCORE_CHECK`, require that all members are making the same call.
+
+        An `all_to_all` also gives its incoming and outgoing splits.
+        """
         self.check_healthy()
         call = f"{fields['operation']} on {self.label}"
         try:
-            self._check.compare(call, fields, splits, self.connection.timeout)
+            self._check.compare(call, fields, self.connection.timeout, *splits)
         except CommError as error:
             self.mark_failed(error)
             raise

@@ -28,11 +28,13 @@ class CallCheck:
         self._series = Series(f"check/{group_id}")
         self._has_warned = False
 
-    def compare(self, call: str, same: dict[str, str], splits: Splits, timeout: timedelta) -> None:
+    def compare(
+        self, call: str, same: dict[str, str], timeout: timedelta, *splits: Sequence[int]
+    ) -> None:
         """Raise `MismatchError` unless all members are about to make the same call."""
         if self._diagnoser.client:
             with self._diagnoser.agreement(self._series, self._ranks, call, timeout) as agreement:
-                agreement.conclude(splits, self._match_splits, **same)
+                agreement.conclude(Splits(*splits), self._match_splits, **same)
         elif not self._has_warned:
             self._has_warned = True
             _log.warning("MESHCORE_CHECK needs meshcore.init() on all ranks before from_group.")

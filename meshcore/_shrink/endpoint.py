@@ -1,20 +1,15 @@
 """`Endpoint`: what a rank sets up when it first joins, and keeps through all its shrinks."""
 
-import contextlib
-import os
 import time
 from dataclasses import dataclass, field
 
 from meshcore._shrink.local_socket import LocalSocket
 from meshcore._shrink.roster import Contact, Roster
-from meshcore._store.codec import encode
 
 #: The store's key for the `JobAddress`. It has no world's prefix.
 ADDRESS_KEY = "address"
 #: `meshcore run --respawn` puts the path of its file of `Whereabouts` here.
 RESPAWN_VARIABLE = "MESHCORE_RESPAWN_FILE"
-#: It also gives each replacement its number, from 1.
-REPLACEMENT_VARIABLE = "MESHCORE_REPLACEMENT"
 
 
 @dataclass(frozen=True)
@@ -26,15 +21,6 @@ class JobAddress:
     #: The address by which the writer reaches the host of the first store, and that store's port.
     store_host: str
     port: int | None = None
-
-
-@dataclass(frozen=True)
-class Whereabouts:
-    """A rank's place in its last world, for the process that replaces it."""
-
-    job: JobAddress
-    contact: Contact
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -52,15 +38,3 @@ class Endpoint:
     #: The first store's address, if a launcher serves it.
     launchers_store: tuple[str, int] | None = None
     joined_at: float = field(default_factory=time.monotonic)
-
-
-def respawn_file() -> str | None:
-    """The script's own children inherit the variable, but are not the ones to be replaced."""
-    path = os.environ.get(RESPAWN_VARIABLE, "")
-    return path if path.startswith(f"/proc/{os.getppid()}/") else None
-
-
-def tell_respawner(whereabouts: Whereabouts) -> None:
-    if path := respawn_file():
-        with contextlib.suppress(OSError), open(path, "a") as file:
-            file.write(encode(whereabouts))

@@ -1,12 +1,13 @@
 """`Enrolment`: opens a rank's port as it joins a world. Its failures never fail that world."""
 
 import contextlib
+import os
 import socket
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from meshcore._shrink.endpoint import ADDRESS_KEY, Endpoint, JobAddress, Whereabouts, tell_respawner
+from meshcore._shrink.endpoint import ADDRESS_KEY, RESPAWN_VARIABLE, Endpoint, JobAddress
 from meshcore._shrink.listener import Listener
 from meshcore._shrink.local_socket import LocalSocket
 from meshcore._shrink.roster import Contact, Roster
@@ -106,7 +107,7 @@ class Enrolment:
     def publish(self, client: StoreClient) -> None:
         """For the default world, which is the one that other processes can join."""
         if endpoint := self._endpoint:
-            publish_address(client, Whereabouts(endpoint.job, endpoint.contact, endpoint.seconds))
+            publish_address(client, endpoint.job, endpoint.contact, endpoint.seconds)
 
     @property
     def is_candidate(self) -> bool:
@@ -146,11 +147,14 @@ class Enrolment:
             self._reservation.close()
 
 
-def publish_address(client: StoreClient, own: Whereabouts) -> None:
-    tell_respawner(own)
-    if own.contact.rank == 0 and client.address:
+def publish_address(client: StoreClient, job: JobAddress, own: Contact, seconds: float) -> None:
+    if RESPAWN_VARIABLE in os.environ:
+        from meshcore._shrink.whereabouts import Whereabouts, tell_respawner
+
+        tell_respawner(Whereabouts(job, own, seconds))
+    if own.rank == 0 and client.address:
         with contextlib.suppress(CommError):
-            client.publish(ADDRESS_KEY, encode(own.job))
+            client.publish(ADDRESS_KEY, encode(job))
 
 
 def _read(store: Store, rank: int) -> tuple[Roster | str, list[Contact]]:

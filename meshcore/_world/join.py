@@ -1,7 +1,6 @@
 """`MESHCORE_JOIN`: makes this process's default world by joining a running job."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,18 +10,12 @@ from meshcore._launch.addresses import parse_address
 from meshcore._launch.detect import own_local_rank
 from meshcore._plugins.choice import BackendArgument
 from meshcore._shrink.applicant import Search, await_admission
-from meshcore._shrink.endpoint import (
-    REPLACEMENT_VARIABLE,
-    Endpoint,
-    JobAddress,
-    Whereabouts,
-    respawn_file,
-)
+from meshcore._shrink.endpoint import Endpoint, JobAddress
 from meshcore._shrink.enrolment import Enrolment, route_to
 from meshcore._shrink.messages import Application, Vote
 from meshcore._shrink.participant import Participant
 from meshcore._shrink.roster import Contact, Roster
-from meshcore._store.codec import decode_lines
+from meshcore._shrink.whereabouts import is_replacement, last_in, respawn_file
 from meshcore._store.identity import Process, RankSet
 from meshcore._torch import tables
 from meshcore._util.formatting import format_error
@@ -101,10 +94,6 @@ def join(
             return state
 
 
-def is_replacement() -> bool:
-    return bool(respawn_file() and os.environ.get(REPLACEMENT_VARIABLE))
-
-
 def step_aside(error: MeshcoreError) -> NoReturn:
     """End a process that the job does not need. Its failure would make the launcher end the job."""
     print(f"meshcore: {error}", file=sys.stderr)
@@ -129,8 +118,8 @@ def _last_known_job() -> JobAddress | None:
     if (path := respawn_file()) is None:
         return None
     with open(path, "rb") as file:
-        known = decode_lines(file.read(), Whereabouts)
-    return known[-1].job if known else None
+        known = last_in(file.read())
+    return known.job if known else None
 
 
 def _open_port(enrolment: Enrolment, job: JobAddress, seconds: float) -> Participant:

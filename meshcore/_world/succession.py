@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 from meshcore._shrink import forming
-from meshcore._shrink.endpoint import Whereabouts
 from meshcore._shrink.enrolment import publish_address
 from meshcore._shrink.membership import Membership, shrink_has_begun
 from meshcore._shrink.messages import Notice, Vote
@@ -218,6 +217,6 @@ class Succession:
 def _publish(membership: Membership, client: StoreClient) -> None:
     endpoint, job = membership.shared.endpoint, membership.job_address
     contact = endpoint.contact.renumbered(membership.rank)
-    publish_address(client, Whereabouts(job, contact, endpoint.seconds))
+    publish_address(client, job, contact, endpoint.seconds)
     if membership.rank == 0 and (launchers_store := endpoint.launchers_store):
         membership.shared.threads.submit(partial(tell_launchers_store, launchers_store, job))

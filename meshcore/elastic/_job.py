@@ -11,13 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from meshcore._shrink.whereabouts import is_replacement
 from meshcore._util.deadline import Deadline
 from meshcore._util.formatting import format_error
 from meshcore._util.signals import from_signal_handler
 from meshcore._util.timeouts import TIMEOUTS
 from meshcore._watchdog import eviction
 from meshcore._world import grow
-from meshcore._world.join import is_replacement, step_aside
+from meshcore._world.join import step_aside
 from meshcore._world.state import WorldState
 from meshcore.elastic._links import Links
 from meshcore.elastic._member import Member
@@ -45,7 +46,7 @@ _calls: Counter[str] = Counter()
 
 class Job:
     def __init__(self, world: WorldState, settings: Settings, name: str) -> None:
-        is_new = world.previous_ranks[world.rank] is None
+        is_new = world.previous_ranks[world.rank] is None and not _calls
         if not (is_new or settings.usable(world.size)):
             raise MeshError(
                 f"The job has {world.size} rank(s), too few for {settings.describe_sizes()}. "

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import IO, NoReturn
 
-from meshcore._shrink.endpoint import REPLACEMENT_VARIABLE, RESPAWN_VARIABLE, Endpoint, Whereabouts
+from meshcore._shrink.endpoint import RESPAWN_VARIABLE, Endpoint
 from meshcore._shrink.local_socket import LocalSocket
 from meshcore._shrink.messages import Answer, Question
 from meshcore._shrink.peers import Peers, Reply, is_gone
-from meshcore._store.codec import decode
+from meshcore._shrink.whereabouts import REPLACEMENT_VARIABLE, Whereabouts, last_in
 from meshcore._store.identity import host_id
 from meshcore._util.deadline import Deadline
 from meshcore._util.timeouts import TIMEOUTS
@@ -122,8 +122,7 @@ class _Supervisor:
     def _whereabouts(self) -> Whereabouts | None:
         """None if no child has been in a world that a process can join."""
         self._file.seek(0)
-        lines = self._file.read().rpartition(b"\n")[0]  # The child may be writing the last.
-        place = decode(lines.rpartition(b"\n")[2], Whereabouts) if lines else None
+        place = last_in(self._file.read())
         return place if place and place.job.port else None
 
     def _is_left_out(self, place: Whereabouts) -> bool:

@@ -35,7 +35,7 @@ def test_only_a_client_with_the_secret_can_abort_a_ranks_groups():
     def main(rank):
         world = meshcore.init()
         state, port = world._state, shrink_port(world)
-        secret = state.enrolment._endpoint.roster.id
+        secret = state.enrolment._endpoint.job.secret
         notice = encode(Question(secret, notice=Notice(0)))
         assert send(port, f"{'0' * len(secret)}\n{notice}".encode()) == listener.WRONG_SECRET
         assert send(port, b"GET / HTTP/1.1\r\n" * 9) == listener.WRONG_SECRET
