@@ -72,6 +72,7 @@ def parallel(layout, model, device_type):
     names = {"hsdp": ("replicate", "shard"), "tp": ("dp", "tp")}.get(layout, ("dp",))
     mesh = meshcore.init_device_mesh(device_type, (-1, 2)[: len(names)], mesh_dim_names=names)
     model = model.to(mesh.device)
+    model.head.weight = model.embed.weight  # A move to a vendor's device unties them.
     if layout == "ddp":
         return DistributedDataParallel(model, process_group=mesh.get_group()), mesh
     if layout == "tp":
