@@ -114,7 +114,7 @@ class Ballot:
         """Also records the ranks that are gone."""
         membership, tally = self.membership, self._tally
         contacts = [membership.contacts[rank] for rank in ranks]
-        question = Question(membership.roster.id, self.attempt, notice=notice)
+        question = Question(membership.roster.id, self.attempt, notice=notice, is_probe=True)
         replies = self._shared.peers.ask_all(contacts, question, TIMEOUTS.shrink_probe)
         for rank, reply in replies.items():
             if reply is Liveness.DEAD:

@@ -70,6 +70,8 @@ class Membership:
         self.gets_warnings = True
         #: The latest attempt that this rank knows of.
         self.attempt = 0
+        #: Whether some rank is known to have called `shrink` or `grow`.
+        self.has_election = False
         self.interruption: CommError | None = None
         #: On rank 0: the previous ranks of the voters that have confirmed this roster.
         self.confirmations: set[int] = set()
@@ -120,6 +122,7 @@ class Membership:
             raise copy.copy(self.interruption)
 
     def note_question(self, question: Question) -> None:
+        self.has_election |= question.is_probe or question.vote is not None
         self.advance_to(question.attempt)
         if question.confirmation is not None:
             self.confirmations.add(question.confirmation)

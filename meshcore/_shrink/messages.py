@@ -89,6 +89,8 @@ class Question:
     #: To rank 0 of a new roster: the sender confirms it. This is the sender's previous rank.
     confirmation: int | None = None
     application: Application | None = None
+    #: Whether a coordinator asks, because it misses this rank's vote.
+    is_probe: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from meshcore._shrink.whereabouts import is_replacement
 from meshcore._util.deadline import Deadline
-from meshcore._util.formatting import format_error
 from meshcore._util.signals import from_signal_handler
 from meshcore._util.timeouts import TIMEOUTS
 from meshcore._watchdog import eviction
@@ -37,7 +35,7 @@ from meshcore.elastic._sentinel import Sentinel
 from meshcore.elastic._settings import Settings
 from meshcore.elastic._snapshots import Snapshots
 from meshcore.elastic._state import NewcomersWait, State, end
-from meshcore.errors import CommError, MeshError, MismatchError
+from meshcore.errors import MeshError, MismatchError
 
 _log = logging.getLogger("meshcore")
 #: A replacement starts its script from the top, and must not take part in a later call.
@@ -113,9 +111,8 @@ class Job:
             if isinstance(plan, Refuse):
                 self._refuse(plan)
                 continue
-            faults = [report.fault for report in reports if report.fault]
-            if faults and links.world.rank == 0:
-                _log.warning("Recovering from %s", max(faults, key=lambda fault: fault.age).text)
+            if self._fault and links.world.rank == 0:
+                _log.warning("Recovering from %s", self._fault.text)
             self._error = self._fault = None
             start = plan.start if isinstance(plan, Resize) else plan
             self._slot = start.slots[links.world.rank]
@@ -150,17 +147,14 @@ class Job:
 
     def _recover(self, error: Exception | SystemExit) -> None:
         """Shrink the world, whatever the cause, since only that shows whether a rank is lost."""
-        member, failed_at = self._member, time.monotonic()
-        world = member.world
+        member, world = self._member, self._member.world
         is_success = isinstance(error, SystemExit) and not error.code
         if world.error is not None or is_success or from_signal_handler(error):
             raise error
         if isinstance(error, torch.AcceleratorError):  # The device is unusable in this process.
             world.close(error, abort=True)
             raise error
-        is_communication = isinstance(error, CommError | dist.DistError) or member.is_interrupted
-        fault = Fault(_summary(error), not is_communication, isinstance(error, RuntimeError))
-        step = self._end_attempt()
+        fault, step = member.fault_of(error), self._end_attempt()
         if not member.shrink():
             return self._rejoin_unless(False)
         has_lost_ranks = member.world.size < world.size
@@ -168,7 +162,7 @@ class Job:
         if not self._has_new_ranks and (step is not None or not has_lost_ranks):
             self._tries = self._tries.after_fault(self._tries.step if step is None else step)
         if self._fault is None:
-            self._error, self._fault = error, replace(fault, age=time.monotonic() - failed_at)
+            self._error, self._fault = error, fault
         if has_lost_ranks:
             self._fault = replace(self._fault, has_lost_ranks=True)
 
@@ -267,9 +261,3 @@ class Job:
             return self._error
         plan.error.__cause__ = self._error
         return plan.error
-
-
-def _summary(error: BaseException) -> str:
-    """`load_state_dict` gives its reason on a second line."""
-    text, lines = format_error(error), str(error).strip().splitlines()
-    return f"{text} {lines[1].strip()}" if text.endswith(":") and lines[1:] else text

@@ -4,13 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+import torch.distributed as dist
+
 from meshcore._shrink.messages import Application, Vote
 from meshcore._store.identity import RankSet
+from meshcore._util.formatting import format_error
 from meshcore._util.timeouts import TIMEOUTS
 from meshcore._watchdog import watch
 from meshcore._watchdog.report import ReportEntry
 from meshcore._world import grow, join, succession
 from meshcore._world.state import WorldState
+from meshcore.elastic._plan import Fault
 from meshcore.elastic._settings import Settings
 from meshcore.errors import CommError, LeftOutError
 
@@ -22,11 +26,16 @@ class Member:
         self._default = succession.default_request(world)
         self._timeout = math.inf
 
-    @property
-    def is_interrupted(self) -> bool:
-        """Whether the groups were aborted on purpose, so that any exception may follow from it."""
-        client = self.world.diagnoser.client
-        return bool(client and client.interruption)
+    def fault_of(self, error: BaseException) -> Fault:
+        """Call it before `shrink`. A rank that has begun one soon aborts its groups."""
+        enrolment = self.world.enrolment
+        membership = enrolment.participant().membership if enrolment else None
+        is_aborted = bool(membership and membership.interruption)
+        is_late = is_aborted or bool(membership and membership.has_election)
+        is_runtime_error = isinstance(error, RuntimeError)
+        may_follow = is_aborted or (is_late and is_runtime_error)
+        may_be_bug = not (may_follow or isinstance(error, CommError | dist.DistError))
+        return Fault(_summary(error), may_be_bug, is_runtime_error, is_first=not is_late)
 
     def on_eviction(self, entry: ReportEntry) -> None:
         """The watchdog's thread calls it. The ranks at fault have had their time already."""
@@ -85,3 +94,9 @@ class Member:
             waits_for_live_ranks=True,
             accepts_fewer=True,
         )
+
+
+def _summary(error: BaseException) -> str:
+    """`load_state_dict` gives its reason on a second line."""
+    text, lines = format_error(error), str(error).strip().splitlines()
+    return f"{text} {lines[1].strip()}" if text.endswith(":") and lines[1:] else text

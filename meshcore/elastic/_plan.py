@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from meshcore._store.identity import Process
 from meshcore._util.formatting import format_ranks
-from meshcore._util.timeouts import TIMEOUTS
 from meshcore.elastic._bundles import Size, is_own
 from meshcore.elastic._placement import Holdings, holders_of
 from meshcore.elastic._settings import Settings
@@ -23,8 +22,8 @@ class Fault:
     may_be_bug: bool
     #: torch raises this type for a broken connection too.
     is_runtime_error: bool
-    #: The seconds from the exception to the end of the shrink, which all ranks reach together.
-    age: float = 0
+    #: Whether it came before the rank had heard of any other's.
+    is_first: bool
     has_lost_ranks: bool = False
 
 
@@ -135,9 +134,9 @@ def _check_faults(reports: Sequence[Report], settings: Settings) -> Refuse | Fai
     faults = {rank: report.fault for rank, report in enumerate(reports) if report.fault}
     if not faults:
         return None
-    first = max(faults, key=lambda rank: faults[rank].age)
+    first = max(faults, key=lambda rank: faults[rank].is_first)
     if not any(fault.has_lost_ranks for fault in faults.values()):
-        origins = _origins(faults, faults[first])
+        origins = _origins(faults)
         new = [rank for rank, report in enumerate(reports) if report.is_new]
         if 0 < len(new) < len(reports):
             refused = [rank for rank in origins if rank in new] or new
@@ -159,19 +158,14 @@ def _check_faults(reports: Sequence[Report], settings: Settings) -> Refuse | Fai
     return None
 
 
-def _origins(faults: dict[int, Fault], first: Fault) -> list[int]:
-    """The ranks whose exception is the script's own.
-
-    The first rank to fail aborts its groups after a grace period, and the others fail of that.
-    """
-    earliest = first.age - TIMEOUTS.shrink_grace / 2
-
-    def is_own(fault: Fault) -> bool:
-        if fault.may_be_bug and (fault.age >= earliest or not fault.is_runtime_error):
-            return True
-        return first.may_be_bug and fault.text == first.text
-
-    return [rank for rank, fault in faults.items() if is_own(fault)]
+def _origins(faults: dict[int, Fault]) -> list[int]:
+    """The ranks whose exception is the script's own. A late rank may have met the same bug."""
+    bugs = [fault for fault in faults.values() if fault.may_be_bug]
+    if any(fault.is_first and not fault.may_be_bug for fault in faults.values()):
+        # A failed call breaks its group at once, so torch's errors on other ranks follow from it.
+        bugs = [fault for fault in bugs if not fault.is_runtime_error]
+    texts = {fault.text for fault in bugs}
+    return [rank for rank, fault in faults.items() if fault.text in texts]
 
 
 def _find_start(reports: Sequence[Report]) -> Start | Fail:

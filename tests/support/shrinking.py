@@ -123,5 +123,15 @@ def holdings():
     return found
 
 
+def assert_no_leak(cycle, times=6):
+    """A leak grows with every cycle. A peer's last connections may come and go, but do not."""
+    cycle()
+    before = holdings()
+    for _ in range(times):
+        cycle()
+    after = holdings()
+    assert all(now - then < times for then, now in zip(before, after, strict=True)), (before, after)
+
+
 def listening():
     return {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}

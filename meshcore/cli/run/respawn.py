@@ -49,6 +49,8 @@ class _Supervisor:
         self._local_socket = LocalSocket(host_id())
         #: The signals that have come from outside.
         self._received: set[int] = set()
+        #: The last place that the job is known to have gone on without.
+        self._vacated: Whereabouts | None = None
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignoring it would discard the exit status.
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         # A signal that the launcher ignores, as nohup does, must end nothing here either.
@@ -57,17 +59,17 @@ class _Supervisor:
     def run(self, times: int) -> int:
         """Returns an exit code, or minus a signal."""
         variables = {RESPAWN_VARIABLE: f"/proc/{os.getpid()}/fd/{self._file.fileno()}"}
-        #: The last place that the job is known to have gone on without.
-        vacated = None
         count = 0
         while True:
             code = self._await_exit(self._start(variables))
             place, count = self._whereabouts(), count + 1
             if code == 0 or count > times or place is None or -code in self._received:
                 return code
-            if self._is_ending() or not (place == vacated or self._job_goes_on_without(place)):
+            if self._is_ending() or not (
+                place == self._vacated or self._job_goes_on_without(place)
+            ):
                 return code
-            vacated, job = place, place.job
+            self._vacated, job = place, place.job
             how = f"died of {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
             print_message(
                 f"{place.contact.process} {how}. Starting replacement {count} of {times}."
@@ -106,7 +108,7 @@ class _Supervisor:
             elif time.monotonic() > left_out_at + TIMEOUTS.left_out_child:
                 os.kill(child, signal.SIGKILL)
             else:
-                left_out_at = min(left_out_at, time.monotonic())
+                self._vacated, left_out_at = place, min(left_out_at, time.monotonic())
 
     def _await_signal(self, seconds: float) -> int:
         """Returns 0 if none has come."""

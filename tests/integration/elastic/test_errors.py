@@ -23,7 +23,7 @@ from support.elastic_jobs import (
     with_newcomers,
 )
 from support.ranks import on_ranks
-from support.shrinking import holdings, kill, wait_until
+from support.shrinking import assert_no_leak, kill, wait_until
 
 
 @pytest.mark.slow
@@ -65,7 +65,8 @@ def test_a_fault_that_repeats_at_one_step_ends_the_job():
         def hook(state, place):
             if place == 3:
                 meshcore.init_device_mesh("cpu", (-1,)).comm().barrier()
-                wait_until(lambda: state.world.rank != 1 or kill())
+                if state.world.rank == 1:
+                    kill()
 
         with pytest.raises(CommError, match=r"failed 2 times without getting past step 3"):
             elastic.run(snapshot_every=2, max_tries=2)(train)("ddp", hook)
@@ -187,11 +188,7 @@ def test_the_loop_goes_on_from_a_checkpoints_step(rank):
 @pytest.mark.slow
 @on_ranks(2)
 def test_a_function_may_end_its_world_and_calls_leak_nothing(rank):
-    counts = []
-    for _ in range(3):
-        elastic.run(snapshot_every=1)(train)(steps=2)
-        counts.append(holdings()[:2])
-    assert counts[1] == counts[2]
+    assert_no_leak(lambda: elastic.run(snapshot_every=1)(train)(steps=2))
 
     @elastic.run()
     def function(state):

@@ -1,5 +1,6 @@
 """`World.grow` and `MESHCORE_JOIN`."""
 
+import contextlib
 import os
 import time
 
@@ -7,13 +8,13 @@ import pytest
 import torch.distributed as dist
 
 import meshcore
-from meshcore import CommError, CommTimeoutError, LaunchError, LeftOutError, MismatchError
+from meshcore import CommTimeoutError, LaunchError, LeftOutError, MismatchError
 from meshcore._shrink import applicant, forming
 from meshcore._util.processes import free_port
 from meshcore._world.succession import Succession
 from support.elastic_jobs import await_newcomers, flag, values, with_newcomers
 from support.ranks import await_exit, on_ranks
-from support.shrinking import freeze, holdings, kill, members, strike, wait_until
+from support.shrinking import assert_no_leak, freeze, kill, members, strike, wait_until
 
 
 def grown(world, count=1):
@@ -205,18 +206,14 @@ def test_a_newcomer_learns_that_the_job_has_ended():
 @pytest.mark.slow
 def test_growing_and_shrinking_leak_nothing():
     def main(index):
-        world, counts = meshcore.init(), []
-        if index < 2:
-            for _ in range(3):
-                world = grown(world).shrink(exclude=[2])
-                counts.append(holdings())
-            return counts[1] == counts[2] or counts
-        for again in (True, True, False):
-            with pytest.raises(CommError):
-                world.shrink(exclude=[2])
-            world = again and meshcore.init()
+        def cycle():
+            world = meshcore.init()
+            with contextlib.suppress(LeftOutError):
+                (grown(world) if index < 2 else world).shrink(exclude=[2])
 
-    assert values(with_newcomers(2, 1, main))[:2] == [True, True]
+        assert_no_leak(cycle)
+
+    values(with_newcomers(2, 1, main))
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from meshcore.elastic._settings import Settings
 from meshcore.elastic._snapshots import Version
 
 OLD, NEW = Version(1, 0, 2, is_initial=True), Version(2, 5, 2, is_initial=False)
-BUG = Fault("RuntimeError: a bug", may_be_bug=True, is_runtime_error=True, age=1.2)
-RESET = Fault("RuntimeError: connection reset", may_be_bug=True, is_runtime_error=True, age=0.2)
+BUG = Fault("RuntimeError: a bug", may_be_bug=True, is_runtime_error=True, is_first=True)
+RESET = replace(BUG, text="RuntimeError: connection reset", may_be_bug=False, is_first=False)
 
 
 def reports(*changes, hosts="aaaaaaaa"):
@@ -48,8 +48,8 @@ def test_a_bug_ends_the_job_unless_a_loss_or_a_newcomer_explains_it():
     assert decide(reports(reset, bug), Settings()).origins == [1]
     lost = {"fault": replace(RESET, has_lost_ranks=True)}
     assert isinstance(decide(reports(lost, bug), Settings()), Start)
-    timeout = {"fault": replace(BUG, may_be_bug=False)}
-    assert isinstance(decide(reports(reset, timeout), Settings()), Start)
+    timeout = {"fault": replace(RESET, text="CommTimeoutError", is_first=True)}
+    assert isinstance(decide(reports(bug, timeout), Settings()), Start)
     plan = decide(reports(reset, reset | {"is_new": True}, bug | {"is_new": True}), Settings())
     assert isinstance(plan, Refuse)
     assert plan.ranks == [2]
