@@ -15,7 +15,7 @@ from meshcore_nccl import NcclOptions
 from support.expect import assert_all_raise
 from support.on_nccl import OnNccl, on_separate_hosts, wait_for
 from support.programs import ROOT, blocks
-from support.ranks import outcomes
+from support.ranks import outcomes, run
 from support.shrinking import BROKEN, fails, kill, strike, survive
 
 TIMEOUT = 6
@@ -137,6 +137,31 @@ class TestWrongValues(OnNccl):
         assert found[0].error is None
         assert "what it has computed since is wrong" in found[0].log
         assert check != "barrier" or not (tmp_path / "passed").exists()
+
+    def test_no_snapshot_has_the_values_of_an_aborted_call(self):
+        """Rank 1 misses a call once. Rank 0 then ends its step with a wrong sum, and no error."""
+
+        def main(rank):
+            calls = []
+
+            @meshcore.elastic.run(snapshot_every=1)
+            def function(state):
+                calls.append(state.step)
+                group = dist.new_group(timeout=timedelta(seconds=2 * TIMEOUT))
+                total = torch.nn.ParameterList([torch.zeros(1, device="cuda")]).requires_grad_(
+                    False
+                )
+                state.track(total=total)
+                for step in state.steps(4):
+                    t = torch.ones(1, device="cuda")
+                    if (rank, step, len(calls)) != (1, 2, 1):
+                        dist.all_reduce(t, group=group)
+                    total[0].add_(t).item()
+                return total[0].item()
+
+            return function(), calls
+
+        assert run(2, main, env=self.env(2)) == [(8, [0, 2])] * 2
 
 
 class TestManual(OnNccl):

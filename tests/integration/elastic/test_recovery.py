@@ -2,12 +2,16 @@
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import meshcore
 from meshcore import CommError, elastic
 from meshcore.elastic import _restore, _snapshots
 from support.elastic_jobs import (
+    BATCH,
+    SAMPLES,
     STEPS,
+    Log,
     assert_trained,
     await_newcomers,
     flag,
@@ -108,6 +112,32 @@ def test_no_snapshot_falls_inside_an_accumulation_of_gradients(compiled):
         return function()
 
     assert values(with_newcomers(2, 0, main, unawaited=[1]), 1) == [(4, -12)]
+
+
+@pytest.mark.slow
+def test_a_loader_with_workers_and_buffers_that_differ_by_rank():
+    def main(index):
+        @elastic.run(snapshot_every=2)
+        def function(state):
+            mesh = meshcore.init_device_mesh("cpu", (-1,))
+            norm, seen = torch.nn.BatchNorm1d(1).bfloat16(), Log()
+            state.track(norm=norm, seen=seen)
+            sampler = elastic.Batches(SAMPLES, BATCH, mesh).since(state.step)
+            loader = DataLoader(
+                range(SAMPLES), batch_sampler=sampler, num_workers=1, multiprocessing_context="fork"
+            )
+            for step, batch in zip(state.steps(STEPS), loader, strict=False):
+                norm(batch.bfloat16()[:, None])
+                if (index, step) == (0, 3):
+                    kill()
+                parts = mesh.comm().all_gather_object(batch.tolist())
+                seen.items.append([sample for part in parts for sample in part])
+            return seen.items, norm.num_batches_tracked.item()
+
+        return function()
+
+    found = with_newcomers(3, 0, main, env=lambda index: {"MESHCORE_CHECK": 1}, unawaited=[0])
+    assert values(found, 0) == [(whole_batches(), STEPS)] * 2
 
 
 #: Where a second rank dies, and at which call of it.
