@@ -31,7 +31,8 @@ def grow(old: WorldState, choose: Choose = list, vote: Vote | None = None) -> Wo
         if old.device.index is not None:
             torch.get_device_module(old.device).synchronize(old.device)
         for group in old.groups.all():
-            group.check_healthy()
+            if group.failed:
+                group.check_healthy()
         agreement.conclude(True)
     vote = vote or Vote(old.rank, RankSet(), None, old.choice.timeout.total_seconds())
     return replace_world(old, replace(vote, newcomers=tuple(newcomers)))

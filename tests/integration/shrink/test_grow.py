@@ -38,6 +38,19 @@ def test_newcomers_come_after_the_old_ranks(backend):
     assert values(with_newcomers(2, 2, main)) == [((0, 1, None, None), [0, 1], [2, 3])] * 4
 
 
+@pytest.mark.slow
+def test_a_group_that_the_script_has_destroyed_is_no_obstacle():
+    def main(index):
+        world = meshcore.init()
+        if index < 2:
+            mesh = meshcore.init_device_mesh("cpu", (2,), backend=meshcore.Options(share=False))
+            dist.destroy_process_group(mesh.get_group())
+            world = grown(world)
+        return members(world, index)
+
+    assert values(with_newcomers(2, 1, main)) == [[0, 1, 2]] * 3
+
+
 @on_ranks(2)
 def test_with_no_newcomer_the_world_stays(rank):
     mesh = meshcore.init_device_mesh("cpu", (2,))
