@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch.distributed as dist
 
 from meshcore._shrink.messages import Application, Vote
+from meshcore._shrink.participant import Participant
 from meshcore._store.identity import RankSet
 from meshcore._util.formatting import format_error
 from meshcore._util.timeouts import TIMEOUTS
@@ -26,10 +27,15 @@ class Member:
         self._default = succession.default_request(world)
         self._timeout = math.inf
 
+    @property
+    def _participant(self) -> Participant | None:
+        """None in a job that has only ever had one rank."""
+        enrolment = self.world.enrolment
+        return enrolment.participant() if enrolment else None
+
     def fault_of(self, error: BaseException) -> Fault:
         """Call it before `shrink`. A rank that has begun one soon aborts its groups."""
-        enrolment = self.world.enrolment
-        membership = enrolment.participant().membership if enrolment else None
+        membership = self._participant.membership if self._participant else None
         is_aborted = bool(membership and membership.interruption)
         is_late = is_aborted or bool(membership and membership.has_election)
         is_runtime_error = isinstance(error, RuntimeError)
@@ -39,10 +45,10 @@ class Member:
 
     def on_eviction(self, entry: ReportEntry) -> None:
         """The watchdog's thread calls it. The ranks at fault have had their time already."""
-        if enrolment := self.world.enrolment:
+        if participant := self._participant:
             self._timeout = TIMEOUTS.shrink_after_eviction
             error = CommError(f"The watchdog is {entry.message}", ranks=entry.ranks)
-            enrolment.participant().membership.interrupt(error)
+            participant.membership.interrupt(error)
 
     def shrink(self, exclude: Sequence[int] = ()) -> bool:
         """Returns False if this process was left out, and must `rejoin` or end."""
@@ -70,8 +76,7 @@ class Member:
         self.world = join.join(self.world, self._default, self._address, is_spare=is_spare)
 
     def _move(self, replace_world: Callable[[], WorldState]) -> bool:
-        enrolment = self.world.enrolment
-        participant = enrolment and enrolment.participant()
+        participant = self._participant
         try:
             self.world = replace_world()
         except LeftOutError:

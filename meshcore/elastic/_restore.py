@@ -58,7 +58,7 @@ class Restorer:
     def load(self, objects: Mapping[str, Tracked]) -> None:
         """Collective. An object that the snapshot lacks stays as it is."""
         saved = {name: s for name, t in objects.items() if (s := self._saved(name, t))}
-        fresh = {name: _fresh_tensors(name, objects[name].value) for name in saved}
+        fresh = {name: tensors_in(name, objects[name].value.state_dict()) for name in saved}
         for name, tensors in fresh.items():
             self._note_examples(saved[name].tensors, tensors)
         targets: dict[str, Tensor] = {}
@@ -208,10 +208,6 @@ def _exchange(
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
-
-
-def _fresh_tensors(name: str, value: object) -> dict[str, Tensor]:
-    return tensors_in(name, value.state_dict())  # type: ignore[attr-defined]
 
 
 def _parameters(value: object) -> dict[str, Tensor]:

@@ -178,6 +178,6 @@ def _difference(outlines: list[list[str]]) -> MismatchError:
     return MismatchError(
         f"The tracked state differs: there is {line} on {format_ranks(having)}, but not on "
         f"{format_ranks(lacking)}. Mark an object that differs by rank with "
-        " meshcore.elastic.own().",
+        "meshcore.elastic.own().",
         ranks=lacking if len(lacking) < len(having) else having,
     )
