@@ -201,10 +201,13 @@ class Host:
             # If a call failed just before SIGTERM came, a peer had got its SIGTERM first.
             if not (left.from_call and departure.cause == Cause.TERMINATED):
                 return
+        elif departure.detail in (None, "SIGABRT") and rank.has_outlived_timeout():
+            # NCCL's abort lets a script run on to its end, which races with NCCL's SIGABRT.
+            rank.left, departure = None, replace(departure, cause=Cause.DIED)
         elif departure.cause == Cause.TERMINATED or departure.detail in (None, "SIGKILL"):
             return  # Its script had finished. Ray, for example, kills idle workers.
         elif departure.detail == "SIGABRT":
-            rank.left = None  # NCCL's abort lets a script run on to its end, and then kills it.
+            rank.left = None  # The same, after an error that came before the timeout.
         rank.departure = departure
         if departure.cause != Cause.CLOSED:
             self.failures.append(time.monotonic())

@@ -42,6 +42,8 @@ class Progress:
     succeeded: tuple[int, int] = 0, 0
     #: A device's wait for a call from an `expected_wait` outlasts that block, up to this time.
     expected_until: int = 0
+    #: Whether the call in `waits_in` runs on a device's stream.
+    is_on_stream: bool = False
 
 
 def read_progress(
@@ -82,9 +84,10 @@ def read_progress(
         return progress
     group_id = channels[current.channel].group_id
     groups[group_id] = _with_current_call(groups[group_id], current, records, channels, gone_at)
-    until = current.expected_until if channels[current.channel].on_stream else 0
+    on_stream = channels[current.channel].on_stream
+    until = current.expected_until if on_stream else 0
     where = text(current.where) or None
-    return replace(progress, waits_in=group_id, where=where, expected_until=until)
+    return replace(progress, waits_in=group_id, where=where, expected_until=until, is_on_stream=on_stream)
 
 
 def last_thread(records: Sequence[Record], channels: Channels) -> int:

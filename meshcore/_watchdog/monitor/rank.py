@@ -101,6 +101,12 @@ class Rank:
             self._waiting = self.idle.changed_at, is_waiting
         return self._waiting[1]
 
+    def has_outlived_timeout(self) -> bool:
+        """Whether its device was in a call until the timeout, and no call has succeeded since."""
+        progress = read_progress(*self.log.read(), gone_at=self.gone_at)
+        group = progress.groups[progress.waits_in] if progress.waits_in else None
+        return progress.is_on_stream and group is not None and group.health == Health.TIMED_OUT
+
     def status(self, settled: float) -> Status:
         """Waits shorter than `settled` seconds are ignored. This may block for a second."""
         if not self.is_watched:
