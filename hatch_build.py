@@ -16,7 +16,8 @@ class SiblingPlugins(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         for extra, requirements in self.metadata.core.optional_dependencies_complex.items():
             for requirement in requirements.values():
-                folder = Path(self.root, "plugins", requirement.name.removeprefix(_PREFIX))
+                plugin = requirement.name.removeprefix(_PREFIX).replace("-", "_")
+                folder = Path(self.root, "plugins", plugin)
                 if requirement.name.startswith(_PREFIX) and folder.is_dir():
                     build_data["dependencies"].append(
                         f"{requirement.name} @ {folder.as_uri()} ; extra == '{extra}'"

@@ -25,6 +25,8 @@ from ._world.torch_backends import register_with_torch as register_with_torch
 from ._world.world import World as World
 from .backend import CONTRACT_VERSION as CONTRACT_VERSION
 from .backend import Backend as Backend
+from .backend import CompositeBackend as CompositeBackend
+from .backend import ConnectPart as ConnectPart
 from .backend import GroupSpec as GroupSpec
 from .backend import NativeBackend as NativeBackend
 from .backend import Options as Options

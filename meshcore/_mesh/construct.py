@@ -13,7 +13,8 @@ from meshcore._comm.group import Group
 from meshcore._layout import shapes
 from meshcore._layout.layout import Layout
 from meshcore._mesh.family import Dimension, Family, describe_ranks
-from meshcore._plugins.choice import BackendArgument, Choice, per_dimension, read_backend_argument
+from meshcore._plugins import catalog
+from meshcore._plugins.choice import BackendArgument, Choice, per_dimension, read_backend_argument, start_backend
 from meshcore._store.agreement import Agreement
 from meshcore._torch import compat
 from meshcore._torch.compat import has_distributed, holds_values, real_tensors
@@ -63,11 +64,14 @@ def connect_mesh(arguments: MeshArguments) -> Family:
         arguments, names=shapes.as_names(arguments.names, len(arguments.shape))
     )
     timeout = read_backend_argument(arguments.backend)[1].timeout or arguments.timeout
-    _choices(arguments, Choice(None, Options(timeout=1)))  # Only to validate the backend arguments.
+    default, choices = _choices(arguments, Choice(None, Options(timeout=1)))  # This validates them.
+    mixes = any(catalog.is_composite(choice.name) for choice in (default, *choices))
     if arguments.world is not None:
-        return _connect_in(state_of(arguments.world), arguments, device_type)
-    with default_world(device_type or "auto", timeout, first_backend=arguments.backend) as world:
-        return _connect_in(world, arguments, device_type)
+        return _connect_in(state_of(arguments.world), arguments, device_type, mixes)
+    with default_world(
+        device_type or "auto", timeout, first_backend=arguments.backend, mixes_devices=mixes
+    ) as world:
+        return _connect_in(world, arguments, device_type, mixes)
 
 
 def _choices(arguments: MeshArguments, inherited: Choice) -> tuple[Choice, list[Choice]]:
@@ -95,9 +99,12 @@ def require_ranks_in_world(ranks: Sequence[int], size: int) -> None:
         )
 
 
-def _connect_in(world: WorldState, arguments: MeshArguments, device_type: str | None) -> Family:
+def _connect_in(
+    world: WorldState, arguments: MeshArguments, device_type: str | None, names_composite: bool
+) -> Family:
     device_type = device_type or world.wanted_device.type
-    default, choices = _choices(arguments, world.choice_for(device_type))
+    may_mix = (names_composite or world.mixes_devices) and not world.origin.simulated
+    default, choices = _choices(arguments, world.choice_for("cpu" if may_mix else device_type))
     labels = arguments.names or range(len(arguments.shape))
     timeout = max(choice.timeout for choice in (default, *choices))
     # If the shape does not fit the world, raise only after the ranks have compared their
@@ -110,14 +117,16 @@ def _connect_in(world: WorldState, arguments: MeshArguments, device_type: str | 
         described = f"{arguments.shape}, which does not fit the world"
     if layout._table.listed:
         described += f" over {describe_ranks(layout._table.listed)}"
-    family = Family(world, torch.device(device_type), default, layout)
-    claims = {"mesh": described, "device type": device_type, **family.claims(choices, labels)}
+    device = torch.device(device_type)
+    family = Family(world, device, default, layout, device_types=() if may_mix else None)
+    claims = {"mesh": described, "device type": catalog.MIXED if may_mix else device_type}
+    claims |= family.claims(choices, labels)
 
     def prepare() -> None:
         if shape_error:
             raise shape_error
         for choice in choices:
-            world.groups.candidates(choice, device_type)[0].start()
+            start_backend(world.groups.candidates(choice, device_type)[0], choice, device_type)
         family.device = world.device_for(device_type)
 
     installs_world = arguments.world is None and world.bridge is None and has_distributed()
@@ -130,11 +139,24 @@ def _connect_in(world: WorldState, arguments: MeshArguments, device_type: str | 
     with collective as agreement:
         if not installs_world:
             prepare()
+        if may_mix:
+            _learn_device_types(family, agreement, choices, labels)
         groups = [
             _open_dimension(family, agreement, index, labels[index], choice)
             for index, choice in enumerate(choices)
         ]
     return with_dims(family, choices, groups)
+
+
+def _learn_device_types(
+    family: Family, agreement: Agreement, choices: Sequence[Choice], labels: Sequence[str | int]
+) -> None:
+    from meshcore._world.mixed import gather_device_types
+
+    family.device_types = gather_device_types(agreement, "mesh", family.device.type)
+    family.compare_within_type(agreement, choices, labels)
+    if len(set(family.device_types)) == 1:
+        family.device_types = None
 
 
 def _open_dimension(
@@ -150,6 +172,11 @@ def _open_dimension(
     if not (isinstance(backend, NativeBackend) and backend.splits(choice.options_for(backend))):
         return groups.open(agreement, step, request) if request else None
 
+    if family.device_types:
+        raise MeshError(
+            f"{backend.name!r} cannot split its groups from a world of mixed devices. "
+            "Leave that option out."
+        )
     # The backend splits the group off a parent that spans the world. All ranks must take part in
     # the split, also those that need no new group.
     plain = Choice(backend.name, backend.options_class(timeout=choice.timeout))

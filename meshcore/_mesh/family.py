@@ -12,9 +12,11 @@ import torch
 from meshcore._comm.group import Group
 from meshcore._layout.layout import Layout
 from meshcore._layout.strides import Axis
+from meshcore._plugins import catalog
 from meshcore._plugins.choice import Choice
+from meshcore._store.agreement import Agreement
 from meshcore._store.identity import digest
-from meshcore._world.group_cache import Request
+from meshcore._world.group_cache import Request, mixture_of
 from meshcore._world.state import WorldState
 
 
@@ -55,6 +57,8 @@ class Family:
     unsorted: dict[Axis, tuple[int, ...] | None] = field(default_factory=dict)
     #: 0 until compiled code holds one of the family's communicators, and then unique to it.
     compile_guard_id: int = 0
+    #: Every rank's device type, if they may differ.
+    device_types: Sequence[str] | None = None
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -76,10 +80,32 @@ class Family:
 
     def request(self, members: tuple[int, ...], choice: Choice, name: str | int) -> Request:
         description = f"mesh_{name}" if isinstance(name, str) else f"mesh_dim_{name}"
-        return Request(members, self.device, choice, f"dimension {name!r}", description)
+        types = self.device_types
+        mixture = mixture_of([types[member] for member in members]) if types else ""
+        label = f"dimension {name!r}"
+        return Request(members, self.device, choice, label, description, mixture=mixture)
 
     def claims(self, choices: Sequence[Choice], names: Sequence[str | int]) -> dict[str, str]:
-        """What ranks must agree on before they open these dimensions."""
+        """What all ranks must agree on before they open these dimensions."""
+        if self.device_types is None:
+            return self._own_claims(choices, names)
+        claims: dict[str, str] = {}
+        for choice, name in zip(choices, names, strict=True):
+            if catalog.is_composite(choice.name):
+                claims |= self._own_claims([choice], [name])
+        return claims
+
+    def compare_within_type(
+        self, agreement: Agreement, choices: Sequence[Choice], names: Sequence[str | int]
+    ) -> None:
+        """Compare what `claims` has left out, since it depends on the device type."""
+        if self.device_types:
+            from meshcore._world.mixed import compare_within_type
+
+            claims = self._own_claims(choices, names)
+            compare_within_type(agreement, "mesh", self.device_types, self.world.rank, claims)
+
+    def _own_claims(self, choices: Sequence[Choice], names: Sequence[str | int]) -> dict[str, str]:
         claims: dict[str, str] = {}
         for choice, name in zip(choices, names, strict=True):
             claims |= self.world.groups.claims(choice, self.device.type, f"dimension {name!r}")
@@ -92,7 +118,7 @@ class Family:
         if group := world.groups.find(request):
             return group
         claims = {"order of the members": describe_ranks(request.members)}
-        claims |= world.groups.claims(request.choice, request.device.type, "the group")
+        claims |= world.groups.claims(request.choice, request.device_type, "the group")
         purpose = f"making the group of {request.label}"
         with world.collective(
             request.members, purpose, request.choice.timeout, claims

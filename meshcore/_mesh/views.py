@@ -144,7 +144,8 @@ def cpu_group_over(family: Family, dims: Dims, *, share: bool) -> Group:
         own = [dims[0].group.backend]
     else:
         own = groups.candidates(choice, family.device.type)
-    serves_cpu = all("cpu" in backend.device_types for backend in own)
+    # All members must take the same way, and on mixed devices their candidates differ.
+    serves_cpu = not family.device_types and all("cpu" in b.device_types for b in own)
     if share and serves_cpu:
         return group_over(family, dims)
     key = ("cpu", *((dim.axis, dim.group) for dim in dims))
@@ -169,6 +170,7 @@ def cpu_group_over(family: Family, dims: Dims, *, share: bool) -> Group:
         dataclasses.replace(
             request,
             device=devices.CPU,
+            mixture="",
             label=f"the CPU side of {request.label}",
             description=f"{request.description}_cpu",
             prefer_native=not share,
@@ -213,6 +215,7 @@ def unflatten(
         purpose = "unflattening a dimension"
         all_open = all(map(world.groups.has, requests))
         with world.collective(members, purpose, timeout, claims, all_open=all_open) as agreement:
+            family.compare_within_type(agreement, choices, new_names)
             groups = [world.groups.open(agreement, f"dim{i}", r) for i, r in enumerate(requests)]
     family.on_demand |= {g: (axis, g) for axis, g in zip(axes, groups, strict=True) if g}
     pieces = [
@@ -247,4 +250,5 @@ def as_root(family: Family, dims: Dims, layout: Layout) -> Family:
         Dimension(dim.name, axis, family.inherited(dim), dim.group if member else None, (dim.name,))
         for dim, axis in zip(dims, root._axes, strict=True)
     )
-    return Family(family.world, family.device, family.default, root, own, rerooted=True)
+    world, types = family.world, family.device_types
+    return Family(world, family.device, family.default, root, own, rerooted=True, device_types=types)

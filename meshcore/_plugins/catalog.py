@@ -7,11 +7,14 @@ from typing import cast
 from meshcore._plugins.registry import CORE_DISTRIBUTION, Offer, registry
 from meshcore._util.formatting import format_error, format_quoted
 from meshcore._util.signals import reraise_from_signal_handler
-from meshcore.backend import Backend, NativeBackend
+from meshcore.backend import Backend, CompositeBackend, NativeBackend
 from meshcore.errors import BackendUnavailableError, MeshError
 
 # Install hints: our own plugins, and the device type that each is the usual choice for.
-_OUR_PLUGINS = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu", "mpi": None, "shm": None}
+_OUR_PLUGINS = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu"}
+_OUR_PLUGINS |= dict.fromkeys(("mpi", "shm", "two_level"), "")
+#: Stands for the device type of a group whose members differ in theirs.
+MIXED = "mixed devices"
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,20 @@ def missing_backends() -> list[BackendInfo]:
     """Our own plugins that are not installed."""
     present = {offer.name for offer in registry().offers}
     return [
-        BackendInfo(name, False, _not_installed(name), f"{CORE_DISTRIBUTION}-{name}")
+        BackendInfo(name, False, _not_installed(name), _distribution_of(name))
         for name in sorted(_OUR_PLUGINS.keys() - present)
     ]
 
 
+def _distribution_of(name: str) -> str:
+    return f"{CORE_DISTRIBUTION}-{name}".replace("_", "-")
+
+
 def _not_installed(name: str) -> str:
+    extra = name.replace("_", "-")
     return (
-        f"its plugin is not installed. Install {CORE_DISTRIBUTION}-{name}; "
-        f'in a clone of meshcore, run: pip install ".[{name}]"'
+        f"its plugin is not installed. Install {_distribution_of(name)}; "
+        f'in a clone of meshcore, run: pip install ".[{extra}]"'
     )
 
 
@@ -69,9 +77,27 @@ def usable_backends(device_type: str) -> list[Backend]:
     return [
         backend
         for backend in installed_backends()
-        if device_type in backend.device_types
+        if _drives(backend, device_type)
         and not _unavailable_reason(Offer(backend.name, "", backend))
     ]
+
+
+def _drives(backend: Backend, device_type: str) -> bool:
+    """A composite backend reaches an accelerator only through another backend."""
+    if isinstance(backend, CompositeBackend):
+        return device_type in ("cpu", MIXED)
+    return device_type in backend.device_types
+
+
+def driver_of(backend: Backend, device_type: str) -> Backend:
+    """The backend that lists and binds the devices of `backend`'s groups."""
+    if device_type != "cpu" and isinstance(backend, CompositeBackend):
+        return candidates(None, device_type)[0]
+    return backend
+
+
+def is_composite(name: str | None) -> bool:
+    return any(b.name == name and isinstance(b, CompositeBackend) for b in installed_backends())
 
 
 def as_backend_name(name: object) -> str:
@@ -160,7 +186,12 @@ def candidates(name: str | None, device_type: str) -> list[Backend]:
             f"The backend {backend.name!r} moves no data, and so serves only World.simulated, and "
             "dimensions that are never used, through backend_override."
         )
-    if device_type not in backend.device_types:
+    if device_type == MIXED and not isinstance(backend, CompositeBackend):
+        raise BackendUnavailableError(
+            f"The backend {backend.name!r} cannot serve a group whose members differ in their "
+            "device type. Name 'two_level' for that dimension, or reorder the ranks."
+        )
+    if device_type not in (*backend.device_types, MIXED):
         raise BackendUnavailableError(
             f"The backend {backend.name!r} serves {format_quoted(backend.device_types)}, "
             f"not {device_type!r}. Change the device type, or leave the backend out."
@@ -193,7 +224,7 @@ def _reasons_by_backend(device_type: str) -> Iterator[str]:
         offer.name
         for offer in registry().offers
         if offer.distribution != CORE_DISTRIBUTION
-        and (offer.backend is None or device_type in offer.backend.device_types)
+        and (offer.backend is None or _drives(offer.backend, device_type))
     }
     for name in sorted(names):
         if name not in usable:
@@ -209,7 +240,8 @@ def automatic_types(backend: Backend) -> list[str]:
 
 def automatic_backends(device_type: str) -> list[Backend]:
     """The usable backends that may be chosen automatically for `device_type`, best first."""
-    return [b for b in usable_backends(device_type) if device_type in automatic_types(b)]
+    usable = usable_backends(device_type)
+    return [backend for backend in usable if device_type not in backend.named_only_device_types]
 
 
 def known_device_types() -> list[str]:

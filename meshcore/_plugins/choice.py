@@ -9,7 +9,7 @@ from typing import Any
 from meshcore._layout.shapes import dimension_index
 from meshcore._plugins import catalog
 from meshcore._util.settings import as_timeout
-from meshcore.backend import Backend, Options
+from meshcore.backend import Backend, CompositeBackend, Options
 from meshcore.errors import MeshError
 
 #: A name, an `Options`, one of torch's own options objects, or a name paired with either.
@@ -41,7 +41,7 @@ class Choice:
         if name is None:
             inherited = dataclasses.replace(self.options, share=options.share)
             return Choice(self.name, inherited).timed(timeout)
-        return Choice(name, options).timed(timeout)
+        return Choice(None if name == "auto" else name, options).timed(timeout)
 
     def for_dimension(self, argument: BackendArgument) -> "Choice":
         """Like `overridden`, for one dimension. A dimension may be fake, but a mesh may not."""
@@ -53,6 +53,18 @@ class Choice:
         if isinstance(self.options, backend.options_class):
             return self.options
         return backend.options_class(timeout=self.options.timeout, share=self.options.share)
+
+
+def with_named_parts(backend: Backend, options: Options, device_type: str) -> list[Backend]:
+    """`backend`, and if it is composite, the backends that `options` name for its parts."""
+    parts = backend.named_parts(options, device_type) if isinstance(backend, CompositeBackend) else ()
+    names = [read_backend_argument(part)[0] for part in parts]
+    return [backend, *(catalog.get_backend(name) for name in names if name not in (None, "auto"))]
+
+
+def start_backend(backend: Backend, choice: Choice, device_type: str) -> None:
+    for needed in with_named_parts(backend, choice.options_for(backend), device_type):
+        needed.start()
 
 
 def describe_options(options: Options) -> str:

@@ -14,7 +14,7 @@ import pluggy
 from meshcore._plugins import hooks
 from meshcore._util.formatting import format_error
 from meshcore._util.signals import reraise_from_signal_handler
-from meshcore.backend import CONTRACT_VERSION, Backend, Options
+from meshcore.backend import CONTRACT_VERSION, Backend, CompositeBackend, Options
 from meshcore.errors import MeshError
 
 CORE_DISTRIBUTION = "torch-meshcore"
@@ -83,6 +83,16 @@ class Registry:
         for offer in offers:
             self.offers.append(self._check_name_is_free(offer))
         self.launchers += launchers
+        self._extend_composites()
+
+    def _extend_composites(self) -> None:
+        backends = [offer.backend for offer in self.offers if offer.backend]
+        types = [kind for b in backends if "meta" not in b.device_types for kind in b.device_types]
+        for backend in backends:
+            if isinstance(backend, CompositeBackend):
+                backend.device_types = tuple(dict.fromkeys([*backend.device_types, *types]))
+                added = [kind for kind in backend.device_types if kind != "cpu"]
+                backend.named_only_device_types = (*{*backend.named_only_device_types, *added},)
 
     def _call_hook(self, plugin: object, hook: str) -> list[Any]:
         others = [other for other in self._manager.get_plugins() if other is not plugin]

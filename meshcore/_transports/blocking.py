@@ -85,6 +85,20 @@ class TransportConnection(PythonConnection):
         seconds = UNLIMITED if queue and queue.background.is_current() else self.seconds
         self._framing.send(data, dst, tag, time.monotonic() + seconds)
 
+    def send_now(self, data: torch.Tensor, dst: int, seconds: float) -> None:
+        """For a part of a composite group, whose messages need no tag and no queue."""
+        if self.derives:  # The collectives use the same stream.
+            self._framing.send(data, dst, 0, time.monotonic() + seconds)
+        else:
+            self._transport.send(data, dst, seconds)
+
+    def recv_now(self, data: torch.Tensor, src: int, seconds: float) -> None:
+        if self.derives:
+            receive = self._mailbox.post(Receive(data, src, 0), False)
+            self._mailbox.wait(receive, time.monotonic() + seconds)
+        else:
+            self._transport.recv(data, src, seconds)
+
     def start(self, call: Call, staging: Staging, async_op: bool) -> Job | None:
         if call[1]:  # Only a collective has a sequence number.
             queue, issue = self._collectives, partial(self._issue, self.seconds)

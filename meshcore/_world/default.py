@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from meshcore._launch.detect import detect_launch, launch_at
+from meshcore._plugins import catalog
 from meshcore._plugins.choice import BackendArgument
 from meshcore._store.client import StoreClient, StoreOwner
 from meshcore._store.connect import join_launch
@@ -88,11 +89,13 @@ def default_world(
     *,
     prepare: Callable[[WorldState], None] | None = None,
     first_backend: BackendArgument = None,
+    mixes_devices: bool = False,
 ) -> Iterator[WorldState]:
     """Yield the default world. A new one closes if its first use fails.
 
     It has not met the other ranks yet, unless it has joined a running job. `prepare` runs before
-    any group is made. `first_backend` is that of the mesh which will make torch's default group.
+    any group is made. `first_backend` is that of the mesh which will make torch's default group,
+    and `mixes_devices` is whether that mesh names a composite backend.
     """
     prepare = prepare or (lambda state: None)
     if WorldState.default is not None:
@@ -105,16 +108,22 @@ def default_world(
         from meshcore._world.join import join_named_job
 
         settings = new_state(Origin(JoinRequest(0, 1, None, placement)), device, timeout, backend)
+        if mixes_devices:
+            settings.allow_mixed_devices()
         prepare(settings)
         state = join_named_job(settings, running_job, first_backend)
     elif tables.default_group() is None:
         state = new_state(launched(placement, place), device, timeout, backend)
         state.diagnoser.is_default = True
+        if mixes_devices:
+            state.allow_mixed_devices()
     else:
         from meshcore._world.adopted import default_group_timeout
 
         timeout = requested_timeout(timeout) or default_group_timeout()
         state = new_state(_adopted(placement, place), _bound_device(device), timeout, backend)
+        if mixes_devices or catalog.is_composite(torch.distributed.get_backend()):
+            state.allow_mixed_devices()
         state.install_as_default(TorchBridge(state.close_by_user))
     WorldState.default = state
     try:

@@ -13,7 +13,7 @@ from meshcore._comm.connections.base import Connection
 from meshcore._comm.group import Group
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._plugins import catalog
-from meshcore._plugins.choice import Choice, describe_options
+from meshcore._plugins.choice import Choice, describe_options, start_backend
 from meshcore._store.agreement import Agreement
 from meshcore._store.identity import digest, format_ranks_with_hosts
 from meshcore._store.proposals import Proposal
@@ -46,6 +46,17 @@ class Request:
     prefer_native: bool = False
     #: A new group's name in torch's tables. With None, one is generated.
     name: str | None = None
+    #: What `mixture_of` gives for the members' device types.
+    mixture: str = ""
+
+    @property
+    def device_type(self) -> str:
+        return catalog.MIXED if self.mixture else self.device.type
+
+
+def mixture_of(device_types: Sequence[str]) -> str:
+    """A digest of the members' device types, or "" if they all have the same."""
+    return digest(tuple(device_types)) if len(set(device_types)) > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -143,7 +154,7 @@ class GroupCache:
         if self._simulated:
             return [catalog.get_backend("fake")]
         if choice.real:
-            return [UnusedBackend(device_type)]
+            return [UnusedBackend("cpu" if device_type == catalog.MIXED else device_type)]
         return catalog.candidates(choice.name, device_type)
 
     def claims(self, choice: Choice, device_type: str, of: str) -> dict[str, str]:
@@ -181,7 +192,7 @@ class GroupCache:
         """Find or connect a group. All its members call this in the same step of `agreement`."""
         if group := self.find(request):
             return group
-        candidates = self.candidates(request.choice, request.device.type)
+        candidates = self.candidates(request.choice, request.device_type)
         if request.prefer_native:
             candidates.sort(key=lambda backend: not isinstance(backend, NativeBackend))
         one_host = self.one_host or agreement.round(
@@ -198,7 +209,7 @@ class GroupCache:
                 self._chosen[self._choice_key(request)] = backend
             return self.find(request) or self._connect(agreement, request, backend, spec, group_id)
         if request.choice.name is None:
-            raise catalog.none_usable(request.device.type, request.label, objections)
+            raise catalog.none_usable(request.device_type, request.label, objections)
         lines = [f"The backend cannot serve {request.label}.", *objections, "Choose another."]
         raise BackendUnavailableError("\n".join(lines))
 
@@ -206,7 +217,7 @@ class GroupCache:
         if request.choice.name is None and not self._simulated:
             backend = self._chosen.get(self._choice_key(request))
         else:
-            backend = self.candidates(request.choice, request.device.type)[0]
+            backend = self.candidates(request.choice, request.device_type)[0]
         group = backend and self._shared.get(self._key(request, backend))
         return group if group and not group.error else None
 
@@ -237,7 +248,7 @@ class GroupCache:
                 self._shared[key] = group
                 group.add_label(request.label)
                 return group
-        backend.start()
+        start_backend(backend, request.choice, request.device.type)
         connection = agreement.perform(
             f"connecting {request.label} ({format_ranks(spec.ranks)}) on {backend.name!r}",
             request.members,
@@ -254,14 +265,14 @@ class GroupCache:
 
     @staticmethod
     def _choice_key(request: Request) -> tuple[tuple[int, ...], str, bool]:
-        return request.members, request.device.type, request.prefer_native
+        return request.members, request.mixture or request.device.type, request.prefer_native
 
     def _key(self, request: Request, backend: Backend) -> _Key:
         # A simulated world keeps the name asked for, so that it counts groups as a real one would.
         name = request.choice.name if self._simulated else backend.name
         kind, options = request.device.type, request.choice.options_for(backend)
         cpu_side = None if self._simulated else catalog.cpu_side(request.choice.name, kind)
-        return _Key(request.members, kind, name, options, cpu_side)
+        return _Key(request.members, request.mixture or kind, name, options, cpu_side)
 
     def _spec(
         self, request: Request, backend: Backend, prefix: str, one_host: bool, split_from: Any
@@ -284,6 +295,8 @@ class GroupCache:
             description=request.description,
             one_host=one_host,
             split_from=split_from,
+            host=self._diagnoser.process.host_id,
+            automatic=request.choice.name is None and not request.mixture,
             master_addr=client.address[0] if client and client.address else None,
         )
 

@@ -57,14 +57,15 @@ def waiting(state: WorldState, *, ask: bool = False) -> list[Application]:
 
 def terms_of(state: WorldState, default: Request) -> dict[str, str]:
     """What a newcomer must have in common with the job, by topic."""
-    device_type, claims = state.wanted_device.type, state.groups.claims
+    device_type, claims = state.claimed_device_type, state.groups.claims
+    default_type = device_type if state.mixes_devices else default.device.type
     return {
         "version of meshcore": meshcore.__version__,
         "version of torch": str(torch.__version__),
         "device type": device_type,
         "MESHCORE_CHECK": str(int(state.groups.checked)),
         **claims(state.choice, device_type, "the meshes"),
-        **claims(default.choice, default.device.type, "torch's default group"),
+        **claims(default.choice, default_type, "torch's default group"),
     }
 
 

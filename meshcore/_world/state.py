@@ -13,6 +13,7 @@ import torch
 
 from meshcore._diagnosis.diagnoser import Diagnoser
 from meshcore._launch.detect import local_rank_of
+from meshcore._plugins import catalog
 from meshcore._plugins.choice import BackendArgument, Choice
 from meshcore._shrink.enrolment import Enrolment
 from meshcore._store.agreement import Agreement, Series
@@ -61,6 +62,10 @@ class WorldState:
         requested, default = requested_timeout(timeout), default_timeout(self.wanted_device.type)
         self.choice = Choice(None, Options(timeout=requested or default)).overridden(backend)
         self._has_default_timeout = requested is None and self.choice.timeout == default
+        #: Whether the ranks may differ in their device type.
+        self.mixes_devices = False
+        if backend is not None and catalog.is_composite(self.choice.name):
+            self.allow_mixed_devices()
         self.diagnoser: Diagnoser = Diagnoser(self.rank, lambda: self.groups.all())
         checked = checks_collectives() and not origin.simulated
         self.groups = GroupCache(self.diagnoser, simulated=origin.simulated, checked=checked)
@@ -90,13 +95,22 @@ class WorldState:
         return self.devices.get(self.wanted_device.type, self.wanted_device)
 
     @property
+    def claimed_device_type(self) -> str:
+        """What all ranks must have in common."""
+        return catalog.MIXED if self.mixes_devices else self.wanted_device.type
+
+    @property
     def subscribers(self) -> list[events.Subscriber]:
         """Only the default world has any."""
         return list(events.subscribers) if self.diagnoser.is_default else []
 
+    def allow_mixed_devices(self) -> None:
+        """Call this before the ranks meet. They must then have one default timeout."""
+        self.choice, self.mixes_devices = self.choice_for("cpu"), True
+
     def choice_for(self, device_type: str) -> Choice:
         """The defaults of a mesh. If the user gave no timeout, it is torch's for that device."""
-        if self._has_default_timeout:
+        if self._has_default_timeout and not self.mixes_devices:
             return self.choice.timed(default_timeout(device_type))
         return self.choice
 
@@ -112,7 +126,7 @@ class WorldState:
         self._meet_peers()
         self._joined = True
         self._register_with_process()
-        if self.wanted_device.type != "cpu":
+        if self.wanted_device.type != "cpu" or self.mixes_devices:
             try:
                 with self.collective(range(self.size), "choosing devices", self.choice.timeout, {}):
                     self.device_for(self.wanted_device.type)
@@ -125,7 +139,7 @@ class WorldState:
         if origin.join is None:
             return
         checked = str(int(self.groups.checked))
-        same = {"device type": self.wanted_device.type, "MESHCORE_CHECK": checked}
+        same = {"device type": self.claimed_device_type, "MESHCORE_CHECK": checked}
         enrolment = Enrolment(self.diagnoser.process.host_id, self.interrupter)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(enrolment.close)
@@ -158,7 +172,7 @@ class WorldState:
         new.choice, new._has_default_timeout = self.choice, self._has_default_timeout
         new.assignment = RankAssignment(rank, self._local_rank(), one_host)
         new.groups.one_host, new.groups.checked = one_host, self.groups.checked
-        new._joined = True
+        new._joined, new.mixes_devices = True, self.mixes_devices
         if client:
             new.diagnoser.connect(client, rank)
         new._register_with_process()
@@ -238,7 +252,7 @@ class WorldState:
                 "meshcore.shutdown(), its world's close(), or dist.destroy_process_group()."
             )
         choice, device_type = self.choice, self.wanted_device.type
-        same = self.groups.claims(choice, device_type, "the meshes")
+        same = self.groups.claims(choice, self.claimed_device_type, "the meshes")
         check = partial(self.groups.candidates, choice, device_type)
         with self.installing(choice, device_type, _MAKING_DEFAULT, choice.timeout, same, check):
             pass
@@ -255,10 +269,13 @@ class WorldState:
     ) -> Iterator[Agreement]:
         """A `collective` of the whole world that runs `prepare`, and makes the default group."""
         choice = choice_for_torch(wanted, device_type)
-        same = same | self.groups.claims(choice, device_type, "the world")
+        claims = self.groups.claims(choice, device_type, "the world")
+        if not self.mixes_devices:
+            same = same | claims
         with self.collective(range(self.size), purpose, timeout, same) as agreement:
             prepare()
             request = self.request_for_all(choice, self.device_for(device_type))
+            request = self._for_all_devices(agreement, request, claims)
             group = self.groups.open(agreement, "world", replace(request, name=tables.DEFAULT_NAME))
             yield agreement
         self.install_as_default(TorchBridge(self.close_by_user, request, group))
@@ -268,8 +285,18 @@ class WorldState:
         everyone = range(self.size)
         request = replace(request, members=tuple(everyone))
         with self.collective(everyone, _MAKING_DEFAULT, self.choice.timeout, {}) as agreement:
+            request = self._for_all_devices(agreement, request, {})
             group = self.groups.open(agreement, "world", replace(request, name=tables.DEFAULT_NAME))
         self.install_as_default(TorchBridge(self.close_by_user, request, group))
+
+    def _for_all_devices(
+        self, agreement: Agreement, request: Request, claims: dict[str, str]
+    ) -> Request:
+        if not self.mixes_devices:
+            return request
+        from meshcore._world import mixed
+
+        return mixed.default_request(agreement, request, self.rank, claims)
 
     def request_for_all(self, choice: Choice, device: torch.device) -> Request:
         members = tuple(range(self.size))

@@ -55,7 +55,7 @@ def default_request(state: WorldState) -> Request | None:
 
 
 def check_can_shrink(state: WorldState) -> None:
-    for backend in {group.backend for group in state.groups.all()}:
+    for backend in {b for group in state.groups.all() for b in group.connection.backends()}:
         if not backend.survives_peer_death:
             raise UnsupportedError(
                 f"This world cannot shrink: the backend {backend.name!r} does not survive the "

@@ -5,7 +5,7 @@ from typing import Any
 
 from meshcore._plugins import catalog
 from meshcore._torch import tables
-from meshcore.backend import Backend, NativeBackend
+from meshcore.backend import Backend, CompositeBackend, NativeBackend
 
 _registered: set[str] = set()
 
@@ -28,6 +28,10 @@ def name_in_torch(backend: Backend) -> str:
             return name
         name = f"meshcore_{name}"
     if name not in _registered:
+        if isinstance(backend, CompositeBackend):  # torch gives a device type to the first name.
+            for device_type in backend.named_only_device_types:
+                for driver in catalog.automatic_backends(device_type):
+                    name_in_torch(driver)
         tables.add_backend(name, backend.device_types, partial(_create, backend.name))
         _registered.add(name)
     return name

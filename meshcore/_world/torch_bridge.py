@@ -17,11 +17,15 @@ from meshcore.errors import UnsupportedError
 
 
 def choice_for_torch(wanted: Choice, device_type: str) -> Choice:
-    """The backend of torch's default group: the user's, but a c10d one in place of a transport."""
+    """The backend of torch's default group: the user's, but a c10d one in place of a transport.
+
+    A composite backend stays, since no other may serve all the ranks' devices.
+    """
     natives = [b for b in catalog.usable_backends(device_type) if isinstance(b, NativeBackend)]
     automatic = [b for b in natives if device_type in catalog.automatic_types(b)]
     name = catalog.name_on(wanted.name, device_type)
-    if automatic and name not in (None, *(backend.name for backend in natives)):
+    is_transport = name not in (None, *(backend.name for backend in natives))
+    if automatic and is_transport and not catalog.is_composite(name):
         with_cpu = catalog.cpu_side(wanted.name, device_type)
         both = f"cpu:gloo,{device_type}:{automatic[0].name}" if with_cpu else None
         return Choice(both, Options(timeout=wanted.timeout))

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -12,12 +10,12 @@ import torch
 from meshcore._comm import registry
 from meshcore._comm.group import Group
 from meshcore._plugins import catalog
-from meshcore._plugins.choice import Choice
+from meshcore._plugins.choice import Choice, start_backend
 from meshcore._store.identity import host_id
-from meshcore._torch import stores
+from meshcore._torch import stores, tables
 from meshcore._world import devices, process_exit
 from meshcore._world.connect import connect, start_monitoring, stop_monitoring
-from meshcore.backend import Backend, GroupSpec, NativeBackend, Options
+from meshcore.backend import Backend, CompositeBackend, GroupSpec, NativeBackend, Options
 from meshcore.errors import BackendUnavailableError
 
 
@@ -29,7 +27,6 @@ def create_backend(name: str, request: Any, given_options: object) -> Any:
     address = stores.network_address(store)
     # torch uses a group's name again after destroy_process_group, on a store that may live on.
     store = stores.prefixed(f"meshcore/{store.add(f'meshcore/generations/{rank}', 1)}", store)
-    exchange = partial(_exchange, store, size, choice.timeout)
     spec = GroupSpec(
         ranks=tuple(request.global_ranks_in_group or range(size)),
         rank=rank,
@@ -39,13 +36,15 @@ def create_backend(name: str, request: Any, given_options: object) -> Any:
         store=store,
         name=request.group_id,
         description=f"torch group {request.group_id}",
-        one_host=len(exchange("host", host_id())) == 1,
+        one_host=False,
+        host=host_id(),
         master_addr=address[0] if address else None,
     )
-    objections = exchange("objection", backend.unsuitable_reason(spec))
-    if objection := next(filter(None, objections), None):
+    hosts = spec.agree("hosts", spec.host, lambda hosts: len(set(hosts)))
+    spec = dataclasses.replace(spec, one_host=hosts == 1)
+    if objection := spec.agree("objection", backend.unsuitable_reason(spec) or "", max):
         raise BackendUnavailableError(f"The backend {name!r} cannot serve this group: {objection}.")
-    backend.start()
+    start_backend(backend, choice, spec.device.type)
     if isinstance(backend, NativeBackend):
         return backend.connect(spec)
     from meshcore._torch.python.group import for_c10d
@@ -73,19 +72,11 @@ def _end(group: Group, *, abort: bool) -> None:
 
 
 def _current_device(backend: Backend) -> torch.device:
+    if isinstance(backend, CompositeBackend):
+        if default := tables.default_group() and registry.find(tables.default_group().group_name):
+            return default.connection.spec.device
+        backend = catalog.driver_of(backend, devices.automatic_type())
     for device_type in catalog.automatic_types(backend):
         if device_type != "cpu" and devices.has_devices(backend, device_type):
             return torch.device(device_type, backend.current_device(device_type))
     return torch.device("cpu")
-
-
-def _exchange(
-    store: Any, size: int, timeout: timedelta, topic: str, own: str | None
-) -> list[str | None]:
-    """Return up to two distinct values of the members. Only the last to arrive reads them all."""
-    store.append(f"{topic}/values", json.dumps(own) + "\n")
-    if store.add(f"{topic}/count", 1) == size:
-        values = dict.fromkeys(store.get(f"{topic}/values").splitlines())
-        store.set(topic, b"[%s]" % b",".join(list(values)[:2]))
-    store.wait([topic], timeout)
-    return list(json.loads(store.get(topic)))

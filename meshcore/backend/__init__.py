@@ -1,6 +1,7 @@
 """The interface that backends implement. Importing this package does not import torch."""
 
 from meshcore.backend._backend import CONTRACT_VERSION, Backend, GroupSpec, NativeBackend, Options
+from meshcore.backend._composite import CompositeBackend, ConnectPart
 from meshcore.backend._stream_transport import StreamTransport
 from meshcore.backend._transport import Transport
 from meshcore.errors import MeshError
@@ -8,6 +9,8 @@ from meshcore.errors import MeshError
 __all__ = [
     "CONTRACT_VERSION",
     "Backend",
+    "CompositeBackend",
+    "ConnectPart",
     "GroupSpec",
     "MeshError",
     "NativeBackend",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,10 +62,29 @@ class GroupSpec:
     master_addr: str | None = None
     #: The world's c10d backend, if this group is to be split from it.
     split_from: Any = None
+    #: The same text on the members that share this one's host, and on no others.
+    host: str = ""
+    #: Whether meshcore is choosing the backend, since the user has named none.
+    automatic: bool = False
 
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    def agree(self, topic: str, own: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """Return `decide` of all members' values, in their order. All call it, once for a topic.
+
+        The values and the result travel as JSON. Only the last to arrive reads all values.
+        """
+        store = self.store
+        if self.size == 1:
+            return json.loads(json.dumps(decide([own])))
+        store.append(f"{topic}/values", json.dumps([self.rank, own]) + "\n")
+        if store.add(f"{topic}/count", 1) == self.size:
+            values = dict(map(json.loads, store.get(f"{topic}/values").splitlines()))
+            store.set(topic, json.dumps(decide([values[member] for member in range(self.size)])))
+        store.wait([topic], self.timeout)
+        return json.loads(store.get(topic))
 
 
 class Backend(ABC):

@@ -62,7 +62,7 @@ def check_backend(
         meshcore.register_plugin(import_module(plugin))
     subject = catalog.startable_backend(backend)
     device_type = device_type or (catalog.automatic_types(subject) or subject.device_types)[0]
-    most = _rank_count(subject, device_type, ranks)
+    most = _rank_count(catalog.driver_of(subject, device_type), device_type, ranks)
     names = [check.name for check in CHECKS]
     if unknown := set(only or ()) - set(names):
         raise meshcore.MeshError(
@@ -107,7 +107,7 @@ def _rank_count(backend: meshcore.Backend, device_type: str, asked: int | None) 
 def rank_environments(
     backend: meshcore.Backend, device_type: str, size: int
 ) -> list[dict[str, str]]:
-    environments = plain_environments(size)
+    environments, backend = plain_environments(size), catalog.driver_of(backend, device_type)
     if backend.device_sharing_variables(0) and size > len(backend.device_ids(device_type)):
         for rank, environment in enumerate(environments):
             environment.update(backend.device_sharing_variables(rank) or {})

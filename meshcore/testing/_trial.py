@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import meshcore
+from meshcore._plugins.catalog import driver_of
 
 _memcmp = ctypes.CDLL(None).memcmp
 
@@ -42,7 +43,7 @@ class Trial:
         return self.world.device
 
     def supports_dtype(self, dtype: torch.dtype) -> bool:
-        dtypes = meshcore.get_backend(self.backend).dtypes
+        dtypes = driver_of(meshcore.get_backend(self.backend), self.device.type).dtypes
         return dtypes is None or dtype in dtypes
 
     def declares(self, capability: str) -> bool:

@@ -58,6 +58,10 @@ class Connection(ABC):
         if self.spec.device.index is not None and is_own_thread():
             self.backend.bind_device(self.spec.device)
 
+    def backends(self) -> list[Backend]:
+        """The group's own backend, and those of its parts."""
+        return [self.backend]
+
     def holds(self, dtype: torch.dtype) -> bool:
         return self.backend.dtypes is None or dtype in self.backend.dtypes
 

@@ -96,14 +96,15 @@ class NativeConnection(Connection):
                 else:
                     self._wait_on_thread(work)
             except RuntimeError as error:
-                self._reraise(error, issued)
+                self.reraise(error, issued, self.seconds)
         if staging:
             staging.finish()
 
-    def _reraise(self, error: Exception, issued: float) -> NoReturn:
+    @staticmethod
+    def reraise(error: Exception, issued: float, timeout: float) -> NoReturn:
         """A backend's error that comes at the timeout is a timeout, whatever its type."""
         reraise_from_signal_handler(error)
-        if time.monotonic() - issued < _NEAR_TIMEOUT * self.seconds:
+        if time.monotonic() - issued < _NEAR_TIMEOUT * timeout:
             raise error
         raise TimeoutError from error
 

@@ -72,7 +72,7 @@ class NativeStreamConnection(NativeConnection):
                 work = issue(*arguments)
             self._require_not_aborted()
         except (RuntimeError, ConnectionAbortedError) as error:
-            self._reraise(error, issued)
+            self.reraise(error, issued, self.seconds)
         finally:
             self.issuing_since = None
         return work
@@ -100,7 +100,7 @@ class NativeStreamConnection(NativeConnection):
             try:
                 work.wait()
             except RuntimeError as error:
-                self._reraise(error, issued)
+                self.reraise(error, issued, self.seconds)
             if finished := self.backend.mark_stream(work, self.spec.device):
                 if len(self._in_flight) >= _MARKS_KEPT:
                     self._in_flight.oldest()

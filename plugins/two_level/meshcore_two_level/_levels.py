@@ -1,0 +1,86 @@
+"""`Levels`: the steps inside an island and on a lane, from which the collectives are built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from meshcore import Transport
+from meshcore_two_level._islands import Islands
+
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+
+
+def fold(rows: Tensor, count: int, op: str, out: Tensor) -> Tensor:
+    """Reduce two or more rows of a flat tensor in order, which gives the same bits everywhere."""
+    total, *others = rows.view(count, -1).unbind()
+    for row in others:
+        total = _ELEMENTWISE[op](total, row, out=out)
+    return out
+
+
+@dataclass(frozen=True, slots=True)
+class Levels:
+    """One call's view of the parts. `shares` are the lengths of a buffer's slices, by lane."""
+
+    islands: Islands
+    device: torch.device
+    island: Transport
+    #: None on a member that is on no lane.
+    own_lane: Transport | None
+    #: It applies to each step, as on Gloo.
+    timeout: float
+
+    @property
+    def lane(self) -> Transport:
+        assert self.own_lane is not None
+        return self.own_lane
+
+    def even_shares(self, t: Tensor, smallest: int) -> list[int]:
+        """Divide `t` among the lanes, or among as many as get `smallest` bytes each."""
+        lanes = max(min(self.islands.lanes, t.nbytes // smallest), 1)
+        share, rest = divmod(t.numel(), lanes)
+        return [share + 1] * rest + [share] * (lanes - rest)
+
+    def own_slice(self, t: Tensor, shares: list[int]) -> Tensor | None:
+        index = self.islands.index
+        if index >= len(shares):
+            return None
+        return t if len(shares) == 1 else t.narrow(0, sum(shares[:index]), shares[index])
+
+    def reduce_to_lanes(self, t: Tensor, shares: list[int], op: str) -> Tensor | None:
+        """Reduce `t` over the island, and return this member's slice of that. `t` may change."""
+        if self._is_even(shares):
+            own = t.new_empty(shares[0])
+            self.island.reduce_scatter(own, t, op, self.timeout)
+            return own.cpu()
+        if len(shares) == 1 and t.is_cpu:  # For a small tensor, this is the shortest way.
+            self.island.all_reduce(t, op, self.timeout)
+        else:
+            for lane, part in enumerate(t.split(shares)):
+                self.island.reduce(part, lane, op, self.timeout)
+        own_slice = self.own_slice(t, shares)
+        return None if own_slice is None else own_slice.cpu()
+
+    def gather_from_lanes(self, t: Tensor, shares: list[int], own: Tensor | None) -> None:
+        """Fill `t` on all of the island's members with the slices that the lanes have brought."""
+        if self._is_even(shares):
+            assert own is not None
+            self.island.all_gather(t, own.to(self.device), self.timeout)
+            return
+        for lane, part in enumerate(t.split(shares) if len(shares) > 1 else [t]):
+            if lane == self.islands.index and own is not None and own is not part:
+                part.copy_(own)
+            self.island.broadcast(part, lane, self.timeout)
+
+    def _is_even(self, shares: list[int]) -> bool:
+        return len(shares) == len(self.islands.neighbours) and min(shares) == max(shares)
