@@ -14,7 +14,13 @@ from meshcore._layout import shapes
 from meshcore._layout.layout import Layout
 from meshcore._mesh.family import Dimension, Family, describe_ranks
 from meshcore._plugins import catalog
-from meshcore._plugins.choice import BackendArgument, Choice, per_dimension, read_backend_argument, start_backend
+from meshcore._plugins.choice import (
+    BackendArgument,
+    Choice,
+    per_dimension,
+    read_backend_argument,
+    start_backend,
+)
 from meshcore._store.agreement import Agreement
 from meshcore._torch import compat
 from meshcore._torch.compat import has_distributed, holds_values, real_tensors

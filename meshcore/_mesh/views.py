@@ -251,4 +251,6 @@ def as_root(family: Family, dims: Dims, layout: Layout) -> Family:
         for dim, axis in zip(dims, root._axes, strict=True)
     )
     world, types = family.world, family.device_types
-    return Family(world, family.device, family.default, root, own, rerooted=True, device_types=types)
+    return Family(
+        world, family.device, family.default, root, own, rerooted=True, device_types=types
+    )

@@ -57,7 +57,9 @@ class Choice:
 
 def with_named_parts(backend: Backend, options: Options, device_type: str) -> list[Backend]:
     """`backend`, and if it is composite, the backends that `options` name for its parts."""
-    parts = backend.named_parts(options, device_type) if isinstance(backend, CompositeBackend) else ()
+    parts = (
+        backend.named_parts(options, device_type) if isinstance(backend, CompositeBackend) else ()
+    )
     names = [read_backend_argument(part)[0] for part in parts]
     return [backend, *(catalog.get_backend(name) for name in names if name not in (None, "auto"))]
 

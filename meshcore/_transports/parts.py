@@ -51,7 +51,9 @@ class Part(Transport):
     def __init__(self, connection: Connection) -> None:
         self.group = _PartGroup(connection, connection.spec.name, connection.spec.description)
         self._calls = self.group.calls
-        self._seconds = (connection.timeout - own_timeout(connection.backend, timedelta())).total_seconds()
+        self._seconds = (
+            connection.timeout - own_timeout(connection.backend, timedelta())
+        ).total_seconds()
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         return self.group.connection.holds(dtype)

@@ -87,7 +87,9 @@ def read_progress(
     on_stream = channels[current.channel].on_stream
     until = current.expected_until if on_stream else 0
     where = text(current.where) or None
-    return replace(progress, waits_in=group_id, where=where, expected_until=until, is_on_stream=on_stream)
+    return replace(
+        progress, waits_in=group_id, where=where, expected_until=until, is_on_stream=on_stream
+    )
 
 
 def last_thread(records: Sequence[Record], channels: Channels) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshcore import CompositeBackend, ConnectPart, GroupSpec, Options, Transport
+from meshcore import BackendUnavailableError, get_backend, CompositeBackend, ConnectPart, GroupSpec, Options, Transport
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class TwoLevelBackend(CompositeBackend):
             return None
         if spec.one_host or spec.agree("smallest host", spec.host, _smallest_count) < 2:
             return "it is faster only on several hosts, each with two members or more"
+        try:
+            get_backend("shm")
+        except BackendUnavailableError:
+            return "it is faster only with 'shm' inside each host"
         return None
 
     def named_parts(self, options: Options, device_type: str) -> Sequence[Any]:

@@ -32,7 +32,7 @@ def connect(spec: GroupSpec, connect_part: ConnectPart, inner: Any, outer: Any) 
 def _connect_island(
     spec: GroupSpec, connect_part: ConnectPart, backend: Any
 ) -> tuple[Islands, Transport]:
-    """Accelerators of one kind form one island if a backend serves them all, or one on each host."""
+    """Accelerators of one kind form one island if a backend serves them all, else one per host."""
     # ROCm's devices are called "cuda" too, but RCCL and NCCL do not connect.
     kind = f"{spec.device.type} {'hip' if spec.device.type == 'cuda' and torch.version.hip else ''}"
     island = None
