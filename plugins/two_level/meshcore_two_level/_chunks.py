@@ -13,8 +13,6 @@ from meshcore_two_level._levels import Levels, fold
 
 #: Bytes. A further lane costs more than it saves if it carries less than this.
 _SMALLEST_SHARE = 128 << 10
-#: Bytes. Two islands swap a share up to this size, which takes half the trips of an all_reduce.
-_LARGEST_SWAP = 1 << 20
 
 
 def _summed(op: str) -> str:
@@ -46,10 +44,9 @@ class AllReduce(_Sliced):
 
     def cross(self, share: Tensor) -> Tensor:
         levels, op = self.levels, _summed(self.op)
-        if levels.islands.count == 2 and share.nbytes <= _LARGEST_SWAP:
-            both = share.new_empty(2 * share.numel())
-            levels.lane.all_gather(both, share, levels.timeout)
-            fold(both, 2, op, share)
+        if levels.islands.count == 2:  # A swap moves as many bytes, in half as many trips.
+            counts = [share.numel()] * 2
+            fold(levels.exchange([share, share], counts), op, share)
         else:
             levels.lane.all_reduce(share, op, levels.timeout)
         return _finished(share, self.op, levels)
@@ -73,7 +70,7 @@ class Reduce(_Sliced):
         levels.lane.gather(rows, share, target, levels.timeout)
         if rows is None:
             return share
-        return _finished(fold(rows, islands.count, _summed(self.op), share), self.op, levels)
+        return _finished(fold(rows.chunk(islands.count), _summed(self.op), share), self.op, levels)
 
     def spread(self, share: Tensor | None) -> None:
         if self.levels.islands.index_of(self.dst) is not None:
@@ -138,13 +135,7 @@ class AllGather(_ByMember):
 
     def cross(self, share: Tensor) -> Tensor:
         levels, counts = self.levels, self.counts_on_lane()
-        gathered = share.new_empty(sum(counts))
-        if min(counts) == max(counts):
-            levels.lane.all_gather(gathered, share, levels.timeout)
-        else:
-            copies, sent = share.repeat(len(counts)), [share.numel()] * len(counts)
-            levels.lane.all_to_all(gathered, copies, counts, sent, levels.timeout)
-        return gathered
+        return torch.cat(levels.exchange([share] * len(counts), counts))
 
     def spread(self, share: Tensor | None) -> None:
         arrived = self.part.new_empty(self.rows.shape)
@@ -165,10 +156,9 @@ class ReduceScatter(_ByMember):
 
     def cross(self, share: Tensor) -> Tensor:
         levels, counts = self.levels, self.counts_on_lane()
-        count, own = len(counts), counts[levels.islands.own]
-        rows = share.new_empty(count * own)
-        levels.lane.all_to_all(rows, share, [own] * count, counts, levels.timeout)
-        return _finished(fold(rows, count, _summed(self.op), rows[:own]), self.op, levels)
+        own = levels.islands.own
+        rows = levels.exchange(share.split(counts), [counts[own]] * len(counts))
+        return _finished(fold(rows, _summed(self.op), rows[0]), self.op, levels)
 
     def spread(self, share: Tensor | None) -> None:
         if self.has_own_lane():

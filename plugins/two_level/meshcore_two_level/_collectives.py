@@ -16,7 +16,7 @@ REDUCIBLE = (
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
 #: The bytes that one lane carries of a chunk.
-_SHARE = 2 << 20
+_SHARE = 4 << 20
 
 
 @dataclass(frozen=True)

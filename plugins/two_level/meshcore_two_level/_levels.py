@@ -1,6 +1,6 @@
 """`Levels`: the steps inside an island and on a lane, from which the collectives are built."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,9 +20,9 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def fold(rows: Tensor, count: int, op: str, out: Tensor) -> Tensor:
-    """Reduce two or more rows of a flat tensor in order, which gives the same bits everywhere."""
-    total, *others = rows.view(count, -1).unbind()
+def fold(rows: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
+    """Reduce the rows in order, for the same bits everywhere. `out` may be one of the first two."""
+    total, *others = rows
     for row in others:
         total = _ELEMENTWISE[op](total, row, out=out)
     return out
@@ -81,6 +81,19 @@ class Levels:
             if lane == self.islands.index and own is not None and own is not part:
                 part.copy_(own)
             self.island.broadcast(part, lane, self.timeout)
+
+    def exchange(self, outgoing: Sequence[Tensor], counts: list[int]) -> list[Tensor]:
+        """On the lane, send each island its tensor, and return the `counts` elements from each."""
+        own = self.islands.own
+        others = [t for island, t in enumerate(outgoing) if island != own]
+        sent, received = [t.numel() for t in outgoing], list(counts)
+        sent[own] = received[own] = 0
+        arrived = outgoing[own].new_empty(sum(received))
+        joined = others[0] if len(others) == 1 else torch.cat(others)
+        self.lane.all_to_all(arrived, joined, received, sent, self.timeout)
+        incoming = list(arrived.split_with_sizes(received))
+        incoming[own] = outgoing[own]
+        return incoming
 
     def _is_even(self, shares: list[int]) -> bool:
         return len(shares) == len(self.islands.neighbours) and min(shares) == max(shares)
