@@ -63,6 +63,7 @@ test-device: $(VENV)/ready
 standin: $(NCCL_VENV)/ready
 	$(MAKE) -j 2 -C tests/support/cuda_standin PYTHON=$(CURDIR)/$(NCCL_VENV)/bin/python \
 		OUT=$(CURDIR)/$(STANDIN)
+	$(MAKE) -j 2 -C tests/support/acme PYTHON=$(CURDIR)/$(NCCL_VENV)/bin/python
 
 test-nccl: standin
 	for engine in $(ENGINES); do for tests in $(NCCL_TESTS); do \
@@ -77,7 +78,7 @@ demo-nccl: standin
 # It uses the torch that PYTHON has. After `make gpu-wheels` it needs no network.
 test-gpu:
 	$(GPU_INSTALL) -r requirements-gpu.txt
-	$(GPU_INSTALL) --no-deps . plugins/gloo plugins/nccl plugins/xccl
+	$(GPU_INSTALL) --no-deps . plugins/gloo plugins/nccl plugins/two_level plugins/xccl
 	failed=0; for part in $(PARTS); do $(GPU_PYTHON) -m pytest tests/gpu -k $$part || failed=1; done; \
 		exit $$failed
 
@@ -106,6 +107,7 @@ bench: $(VENV)/ready
 		training watchdog_cost watchdog_scale shrink_scale elastic; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/shm.py --plot docs/shm.svg
+	$(BIN)/python benchmarks/two_level.py
 	for ranks in 2 4 8; do $(BIN)/python benchmarks/shm.py --ranks $$ranks || exit; done
 
 faults: $(VENV)/ready standin

@@ -46,13 +46,16 @@ def through_mpi(case: Case) -> Callable[[], object] | None:
 
 
 def traffic(call: Callable[[], object], count: int, control: meshcore.Communicator) -> int:
-    """The bytes of `count` calls and one barrier."""
+    """The bytes of `count` calls, and of the barriers that keep other calls out of the count."""
     control.barrier()
     before = network.bytes_on_link()
+    control.barrier()
     for _ in range(count):
         call()
     control.barrier()
-    return network.bytes_on_link() - before
+    after = network.bytes_on_link()
+    control.barrier()
+    return after - before
 
 
 def compare(options: argparse.Namespace) -> None:

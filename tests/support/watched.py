@@ -24,6 +24,7 @@ from meshcore._watchdog import evidence_file
 from meshcore._watchdog.bus import Bus, Survey
 from meshcore.testing._runner import PRELOADED
 from meshcore_autoload import autoload
+from support.hosts import dealt, enter
 
 PLAIN_JOB = Path(__file__).with_name("plain_job.py")
 WARN_AFTER = 2
@@ -198,6 +199,19 @@ def watched(size, main, env=lambda rank: {}, **settings):
             yield Job(ranks, report, environments[0]["MASTER_PORT"])
         finally:
             ranks.end()
+
+
+def on_hosts(hosts, main, pattern="aabb", **settings):
+    def on_host(rank):
+        enter(int(os.environ["TEST_HOST"]))
+        main(rank)
+
+    places = dealt(hosts, pattern, GLOO_SOCKET_IFNAME="eth0")
+
+    def env(rank):
+        return {name: str(value) for name, value in places(rank).items() if value is not None}
+
+    return watched(len(pattern), on_host, env, **{"warn_after": 3, **settings})
 
 
 def plain_job(job, fault, size=4, env=lambda rank: {}, settings=None, **flags):

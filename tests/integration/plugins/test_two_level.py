@@ -18,7 +18,7 @@ from support.hosts import dealt, three_hosts
 from support.ranks import outcomes, run
 from support.shrinking import BROKEN, kill, meet, survive
 from support.two_level import assert_conforms, check_collectives, parts_of
-from support.watched import summed, wait_for_monitors, watched
+from support.watched import on_hosts, summed
 
 pytestmark = pytest.mark.shm
 
@@ -165,6 +165,6 @@ def test_the_watchdog_names_the_global_rank(hosts):
             time.sleep(600)
         summed(group=group)
 
-    with watched(4, main) as job:
+    with on_hosts(hosts, main, "abab") as job:
         entry = job.verdict()
     assert (entry["kind"], entry["ranks"]) == ("absent", [3])

@@ -15,6 +15,7 @@ from meshcore.cli import main as command
 from support.hosts import dealt, enter, two_hosts
 from support.shrinking import kill
 from support.watched import (
+    on_hosts,
     begin,
     set_flag,
     summed,
@@ -30,19 +31,6 @@ from support.watched_suite import stall
 def hosts(tmp_path_factory):
     with two_hosts(tmp_path_factory.mktemp("hosts"), own_name="real") as both:
         yield both
-
-
-def on_hosts(hosts, main, pattern="aabb", **settings):
-    def on_host(rank):
-        enter(int(os.environ["TEST_HOST"]))
-        main(rank)
-
-    places = dealt(hosts, pattern, GLOO_SOCKET_IFNAME="eth0")
-
-    def env(rank):
-        return {name: str(value) for name, value in places(rank).items() if value is not None}
-
-    return watched(len(pattern), on_host, env, **{"warn_after": 3, **settings})
 
 
 def job_with_fault(culprit, fault):
