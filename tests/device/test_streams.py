@@ -14,7 +14,9 @@ import torch.distributed as dist
 import torch_acme
 from acme_c10d import C10dBackend
 from acme_sockets import SocketBackend, SocketTransport
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parallel import DistributedDataParallel
 
 import meshcore
 from meshcore import CommTimeoutError, init_device_mesh
@@ -176,6 +178,54 @@ def test_a_blocking_transport_waits_for_queued_kernels_on_every_path(rank):
     parts = [ones(4), ones(4)]
     dist.all_gather(parts, late(rank + 2), async_op=True).get_future().wait()
     assert [part[0].item() for part in parts] == [2, 3]
+
+
+def test_power_sgd_with_several_buckets_in_flight():
+    def main(rank, device_type):
+        mesh = init_device_mesh(device_type, (2,))
+        group, buckets = mesh.get_group(), set()
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(4))).to(mesh.device)
+        model = DistributedDataParallel(layers, process_group=group, bucket_cap_mb=0.001)
+
+        def hook(state, bucket):
+            buckets.add(bucket.index())
+            future = powerSGD_hook.powerSGD_hook(state, bucket)
+            if device_type == "cpu":  # On Gloo, the callbacks' collectives have no fixed order.
+                future.wait()
+            return future
+
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(group, 2, start_powerSGD_iter=2), hook)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+        for step in range(5):
+            batch = torch.randn(8, 32, generator=torch.Generator().manual_seed(2 * step + rank))
+            model(batch.to(mesh.device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert len(buckets) > 1
+        return mesh.comm().backend, [p.flatten().tolist() for p in model.parameters()]
+
+    _, expected = run(2, lambda rank: main(rank, "cpu"))[0]
+    assert run(2, lambda rank: main(rank, "acme")) == [("acmeccl", expected)] * 2
+
+
+@on_ranks(2)
+def test_a_callback_keeps_its_tensors_until_its_kernels_have_run(rank):
+    group = init_device_mesh("acme", (2,), backend="acmeccl").get_group()
+
+    def add_later(addend):
+        def callback(future):
+            torch_acme.sleep(0.3)
+            return [future.value()[0].add_(addend)]
+
+        return callback
+
+    future = dist.all_reduce(ones(4), group=group, async_op=True).get_future()
+    future = future.then(add_later(ones(4))).then(add_later(ones(4)))
+    reused = [torch.zeros(4, device="acme") for _ in range(4)]
+    assert future.wait()[0].tolist() == [4] * len(reused)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        future.then(lambda _: 1 / 0).wait()
 
 
 @both_routes

@@ -164,6 +164,27 @@ class _StreamWork(_Work):
     def get_future(self) -> Any:
         """As on NCCL, the future is complete at once, and makes its users' streams wait."""
         self._assume_wait()
-        future: Any = torch.futures.Future(devices=[self.factory.device])
-        self.factory.follow(partial(future.set_result, self.result()))
+        future = _StreamFuture(self.factory)
+        future.complete(self.result())
         return future
+
+
+class _StreamFuture(torch.futures.Future[Any]):
+    """Keeps a callback, and so the tensors that it refers to, until the device has run its kernels.
+
+    torch runs those on another stream, but drops the callback when it returns. The allocator could
+    then reuse memory that they have yet to read, such as PowerSGD's copy of a bucket.
+    """
+
+    def __init__(self, works: StreamWorks) -> None:
+        super().__init__(devices=[works.device])
+        self._works = works
+
+    def complete(self, result: Any, kept: object = None) -> None:
+        self._works.follow(partial(lambda kept: self.set_result(result), kept))
+
+    def then(self, callback: Callable[[Any], Any]) -> Any:
+        following = _StreamFuture(self._works)
+        # This future is complete, so the callback runs now. If it raises, torch's has the error.
+        torchs = super().then(lambda done: following.complete(callback(done), callback))
+        return following if following.done() else torchs
