@@ -82,9 +82,10 @@ def _calls_that_wait(trial: Trial) -> dict[str, tuple[Any, ...]]:
 
 
 def _send_until_blocked(comm: Communicator, *arguments: Any) -> None:
-    """A transport may buffer messages, but only up to some limit."""
+    """A transport may buffer messages. If it takes them all, the barrier times out instead."""
     for _ in range(8):
         comm.send(*arguments)
+    comm.barrier()
 
 
 def check_timeouts(trial: Trial) -> None:

@@ -6,6 +6,7 @@ import itertools
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from acme_sockets import SocketBackend, SocketTransport
@@ -117,6 +118,17 @@ class Crashes(Faulty):
 class IgnoredSendTimeout(Faulty):
     def send(self, t, dst, timeout):
         super().send(t, dst, None)
+
+
+class BuffersWithoutLimit(Faulty):
+    """This one is correct. As in ZeroMQ, a send returns at once, and a thread delivers it."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.senders = [ThreadPoolExecutor(1) for _ in range(self.size)]
+
+    def send(self, t, dst, timeout):
+        self.senders[dst].submit(super().send, t.clone(), dst, None)
 
 
 class IgnoredGatherTimeout(Faulty):

@@ -77,6 +77,12 @@ def test_the_base_of_the_faulty_transports_passes():
 
 
 @pytest.mark.slow
+def test_a_send_may_buffer_without_limit():
+    (result,) = check_backend("bufferswithoutlimit", 2, only=["timeouts"], plugins=["support.faulty"])
+    assert (result.failure or result.status) == "passed"
+
+
+@pytest.mark.slow
 def test_the_command(tmp_path, capsys):
     command = [sys.executable, "-m", "meshcore", "check", "gloo", "-n", 2, "--only", "reduce"]
     assert re.search(r"reduce +native +\d+ +\d+", execute(command, cwd=tmp_path))
