@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,6 +16,7 @@ import meshcore
 from meshcore import init_device_mesh
 from meshcore.testing._tools import require_trained_alike, small_model, train
 from support.expect import assert_all_raise
+from support.hosts import dealt, two_hosts
 from support.on_nccl import OnNccl, needs_cuda
 from support.programs import ROOT
 from support.ranks import outcomes, run
@@ -36,7 +38,9 @@ def device_of(rank, kinds):
 
 
 def on(kinds):
-    return {"env": OnNccl().env(len(kinds))}
+    on_cuda = OnNccl().env(len(kinds))
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    return {"env": lambda rank: on_cuda(rank) if kinds[rank] == "cuda" else hidden}
 
 
 def test_ddp_on_three_kinds_of_device():
@@ -64,7 +68,7 @@ def test_ddp_on_three_kinds_of_device():
     assert VENDOR == "cpu" or parts[1]["island1"] == ("acmeccl", (1,))
 
 
-def test_fsdp_inside_each_kind_and_replicas_across():
+def test_fsdp_inside_each_kind_and_replicas_across(tmp_path):
     kinds = ["cuda", "cuda", VENDOR, VENDOR, "cpu", "cpu"]
 
     def main(rank):
@@ -77,7 +81,11 @@ def test_fsdp_inside_each_kind_and_replicas_across():
         assert mesh.comm("shard").backend == BACKEND_OF.get(kinds[rank], mesh.comm("shard").backend)
         model = fully_shard(small_model(mesh.device), mesh=mesh)
         train(model, rank, 6, mesh.device)
-        require_trained_alike(model, "FSDP2 with replicas")
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+        loaded = fully_shard(small_model(mesh.device), mesh=mesh)
+        dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
+        for result in (model, loaded):
+            require_trained_alike(result, "FSDP2 with replicas")
         assert mesh.flatten().comm().all_gather_object(kinds[rank]) == kinds
         dist.barrier(mesh.get_cpu_group("replica"))
         return dist.get_backend(), mesh.flatten().comm().backend

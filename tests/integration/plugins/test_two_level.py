@@ -15,6 +15,7 @@ from meshcore.testing._operations import OPERATIONS
 from meshcore_two_level import TwoLevelOptions
 from support.expect import assert_all_raise
 from support.hosts import dealt, three_hosts
+from support.plugins import Accelerator, register
 from support.ranks import outcomes, run
 from support.shrinking import BROKEN, kill, meet, survive
 from support.two_level import assert_conforms, check_collectives, parts_of
@@ -103,6 +104,17 @@ def test_options_name_the_backends(hosts):
         assert [mesh.comm(dim).backend for dim in (0, 1)] == ["two_level", "shm"]
 
     run(4, main, env=dealt(hosts, "aabb"))
+
+
+def test_accelerators_are_one_island_if_their_backend_crosses_hosts(hosts):
+    def main(rank):
+        if rank != 1:
+            register(Accelerator())
+        mesh = init_device_mesh("cpu" if rank == 1 else "hpu", (3,), backend="two_level")
+        return parts_of(mesh.comm()).get("kind0")
+
+    found = run(3, main, env=dealt(hosts, "aab", MOCK_DEVICES="first second"))
+    assert found == [("mock", (0, 2)), None, ("mock", (0, 2))]
 
 
 def test_torch_makes_groups_on_it(hosts):
