@@ -53,12 +53,7 @@ class Calls:
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         fast = self.fast_path
-        if (
-            not async_op
-            and type(op) is str
-            and op in fast.reductions
-            and fast.run(t, fast.reductions[op], 0, 0)
-        ):
+        if not async_op and fast.all_reduce(t, op):
             return None
         if (staging := fast.stage("all_reduce", op, t, op)) is not None:
             return self._start("all_reduce", staging, async_op)

@@ -77,19 +77,13 @@ class Communicator:
 
     def all_reduce(self, t: Tensor, op: ReduceOp = "sum", *, async_op: bool = False) -> Work | None:
         """Reduce `t` in place. Every member gets the same bits."""
-        try:  # This is faster than getattr, which matters in a call that takes 2 microseconds.
+        try:  # This is faster than getattr, which matters in a call that takes a microsecond.
             special = is_traced() or t.requires_grad
         except AttributeError:
             special = True
         if special:
             return self._calls_for("all_reduce", t).all_reduce(t, op, async_op=async_op)
-        fast = self._fast
-        if (
-            not async_op
-            and type(op) is str
-            and op in fast.reductions
-            and fast.run(t, fast.reductions[op], 0, 0)
-        ):
+        if not async_op and self._fast.all_reduce(t, op):
             return None
         return self._calls.all_reduce(t, op, async_op=async_op)
 

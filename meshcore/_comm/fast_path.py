@@ -53,9 +53,11 @@ class _DirectCalls(dict[torch.dtype, Direct | None]):
 
 class FastPath:
     def __init__(self, group: GroupState) -> None:
-        #: `run(t, reductions[op], 0, 0)` is all_reduce. A method for it would cost one more frame.
         self.run = _runner(group)
-        self.reductions = {op: _DirectCalls(group, "all_reduce", op) for op in OPS}
+        self._reductions = {op: _DirectCalls(group, "all_reduce", op) for op in OPS}
+        offered = {op: group.connection.unchecked_all_reduce(op) for op in OPS}
+        self._unchecked = {op: f for op, f in offered.items() if f and not group.checked}
+        self._group = group
         self._reduce_scatters = {op: _DirectCalls(group, "reduce_scatter", op) for op in OPS}
         self._broadcast = _DirectCalls(group, "broadcast")
         self._all_gather = _DirectCalls(group, "all_gather")
@@ -66,9 +68,31 @@ class FastPath:
 
     def clear(self) -> None:
         """Drop the direct calls, which keep the backend alive."""
-        reducing = *self.reductions.values(), *self._reduce_scatters.values()
-        for directs in (*reducing, self._broadcast, self._all_gather):
+        reducing = *self._reductions.values(), *self._reduce_scatters.values()
+        for directs in (*reducing, self._broadcast, self._all_gather, self._unchecked):
             directs.clear()
+
+    def all_reduce(self, t: Any, op: object) -> int:
+        """This repeats the end of `run`, since a further frame would cost a tenth of the call."""
+        if type(op) is not str:
+            return 0
+        if (unchecked := self._unchecked.get(op)) is None:
+            return op in self._reductions and self.run(t, self._reductions[op], 0, 0)
+        group = self._group
+        connection = group.connection
+        if group.error or connection.backlog or connection.failure:
+            return 0
+        if recording.recorder or is_profiling():
+            return 0
+        group.collectives = number = group.collectives + 1
+        group.call = call = ("all_reduce", number, None, None)
+        try:
+            if not (is_done := unchecked(t, connection.seconds)):
+                group.collectives = number - 1
+        except BaseException as error:
+            group.fail(call, error)
+        group.call = None
+        return is_done
 
     def broadcast(self, t: Any, src: object) -> int:
         return type(src) is int and 0 <= src < self._size and self.run(t, self._broadcast, src, 0)

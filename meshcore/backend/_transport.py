@@ -69,6 +69,16 @@ class Transport(ABC):
         """
         return None
 
+    def unchecked_all_reduce(self, op: str) -> Callable[[object, float], bool] | None:
+        """A form of `all_reduce` on the CPU that makes meshcore's checks itself, in native code.
+
+        `f(t, timeout)` gets whatever the user has passed. It returns False, before anything is
+        sent, unless `t` is exactly a `torch.Tensor` that is dense, contiguous and not empty, has no
+        negative or conjugate bit, lies within its storage, and has a dtype for which `op` has a
+        meaning. It must interoperate with `all_reduce`.
+        """
+        return None
+
     def barrier(self, timeout: float) -> None:
         raise NotImplementedError
 

@@ -94,6 +94,10 @@ class Connection(ABC):
         """
         return None
 
+    def unchecked_all_reduce(self, op: str) -> Callable[[object, float], bool] | None:
+        """See `Transport.unchecked_all_reduce`."""
+        return None
+
     @abstractmethod
     def process_group(self, group: object) -> Any:
         """A torch `ProcessGroup` for the `Group` that has this connection."""

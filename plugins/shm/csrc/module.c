@@ -1,6 +1,6 @@
 /* The Python side of the C code. _native.pyi describes it. */
-#define Py_LIMITED_API 0x030b0000
-#include <Python.h>
+#include "tensors.h" /* Python.h must come first. */
+
 #include <pthread.h>
 
 #include "group.h"
@@ -144,6 +144,22 @@ static PyObject *member_collective(Member *self, PyObject *const *given, Py_ssiz
     }
 }
 
+static PyObject *member_try_all_reduce(Member *self, PyObject *const *given, Py_ssize_t count) {
+    if (count != 3) return value_error("wrong number of arguments");
+    int op = (int)PyLong_AsLong(given[0]);
+    double timeout = PyFloat_AsDouble(given[2]);
+    struct plain_tensor t;
+    if (PyErr_Occurred() || !read_plain_tensor(given[1], &t) ||
+        !is_valid((struct reduction){t.type, op}, t.bytes))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+    struct signature sig = {t.bytes, ALL_REDUCE, EVERY_MEMBER, t.type, op};
+    struct python_call python;
+    if (!begin(&python, self, &self->collectives, timeout)) return NULL;
+    PyObject *none = finish(&python, reduce(&python.call, sig, t.data));
+    Py_XDECREF(none);
+    return none ? Py_NewRef(Py_True) : NULL;
+}
+
 static bool read_sizes(PyObject *list, int members, uint64_t itemsize, uint64_t *out) {
     if (PyList_Size(list) != members) return value_error("there must be a count for each member");
     for (int i = 0; i < members; i++) out[i] = itemsize * PyLong_AsSize_t(PyList_GetItem(list, i));
@@ -240,6 +256,7 @@ static PyObject *use_loops(PyObject *module, PyObject *portable) {
 
 static PyMethodDef member_methods[] = {
     METHOD("collective", member_collective, METH_FASTCALL),
+    METHOD("try_all_reduce", member_try_all_reduce, METH_FASTCALL),
     METHOD("all_to_all", member_all_to_all, METH_VARARGS),
     METHOD("message", member_message, METH_FASTCALL),
     {0},
@@ -251,7 +268,10 @@ static PyType_Spec member_spec = {
     "meshcore_shm._native.Member", sizeof(Member), 0, Py_TPFLAGS_DEFAULT, member_slots,
 };
 static PyMethodDef functions[] = {
-    METHOD("bytes_needed", bytes_needed, METH_O), METHOD("use_loops", use_loops, METH_O), {0},
+    METHOD("bytes_needed", bytes_needed, METH_O),
+    METHOD("use_loops", use_loops, METH_O),
+    METHOD("use_torch", use_torch, METH_VARARGS),
+    {0},
 };
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "meshcore_shm._native", .m_size = -1, .m_methods = functions,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from meshcore import GroupSpec, Transport
-from meshcore_shm._codes import NONE, OPERATIONS, REDUCTIONS
+from meshcore_shm._codes import NONE, OPERATIONS, OPS, REDUCTIONS
 from meshcore_shm._faults import ErrorFactory
-from meshcore_shm._native import Member
+from meshcore_shm._native import Member, use_torch
 from meshcore_shm._segment import Segment
 
 BARRIER, BROADCAST, ALL_REDUCE, REDUCE, ALL_GATHER, GATHER, REDUCE_SCATTER, SCATTER, _ = range(
@@ -45,6 +45,11 @@ class ShmTransport(Transport):
     def by_address(self, operation: str, dtype: torch.dtype, op: str | None) -> Any:
         how = NONE if op is None else REDUCTIONS[dtype][op]
         return partial(self._member.collective, OPERATIONS.index(operation), NONE, how)
+
+    def unchecked_all_reduce(self, op: str) -> Any:
+        if not use_torch(Tensor, torch.UntypedStorage):
+            return None
+        return partial(self._member.try_all_reduce, OPS.index(op))
 
     def barrier(self, timeout: float) -> None:
         self._member.collective(BARRIER, NONE, NONE, 0, 0, 0, timeout)
