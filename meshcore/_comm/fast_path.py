@@ -55,8 +55,7 @@ class FastPath:
     def __init__(self, group: GroupState) -> None:
         self.run = _runner(group)
         self._reductions = {op: _DirectCalls(group, "all_reduce", op) for op in OPS}
-        offered = {op: group.connection.unchecked_all_reduce(op) for op in OPS}
-        self._unchecked = {op: f for op, f in offered.items() if f and not group.checked}
+        self._unchecked = None if group.checked else group.connection.unchecked_all_reduce()
         self._group = group
         self._reduce_scatters = {op: _DirectCalls(group, "reduce_scatter", op) for op in OPS}
         self._broadcast = _DirectCalls(group, "broadcast")
@@ -69,16 +68,16 @@ class FastPath:
     def clear(self) -> None:
         """Drop the direct calls, which keep the backend alive."""
         reducing = *self._reductions.values(), *self._reduce_scatters.values()
-        for directs in (*reducing, self._broadcast, self._all_gather, self._unchecked):
+        for directs in (*reducing, self._broadcast, self._all_gather):
             directs.clear()
+        self._unchecked = None
 
-    def all_reduce(self, t: Any, op: object) -> int:
+    def all_reduce(self, t: Any, op: Any) -> int:
         """This repeats the end of `run`, since a further frame would cost a tenth of the call."""
-        if type(op) is not str:
-            return 0
-        if (unchecked := self._unchecked.get(op)) is None:
-            return op in self._reductions and self.run(t, self._reductions[op], 0, 0)
-        group = self._group
+        group, unchecked = self._group, self._unchecked
+        if unchecked is None:
+            is_known = type(op) is str and op in self._reductions
+            return is_known and self.run(t, self._reductions[op], 0, 0)
         connection = group.connection
         if group.error or connection.backlog or connection.failure:
             return 0
@@ -87,7 +86,7 @@ class FastPath:
         group.collectives = number = group.collectives + 1
         group.call = call = ("all_reduce", number, None, None)
         try:
-            if not (is_done := unchecked(t, connection.seconds)):
+            if not (is_done := unchecked(t, op, connection.seconds)):
                 group.collectives = number - 1
         except BaseException as error:
             group.fail(call, error)

@@ -145,8 +145,8 @@ class TransportConnection(PythonConnection):
         direct = self._plain.by_address(operation, dtype, op)
         return partial(self._transport.call, direct) if direct and self._has_streams else direct
 
-    def unchecked_all_reduce(self, op: str) -> Callable[[object, float], bool] | None:
-        return None if self._on_device else self._plain.unchecked_all_reduce(op)
+    def unchecked_all_reduce(self) -> Callable[[object, object, float], bool] | None:
+        return None if self._on_device else self._plain.unchecked_all_reduce
 
     def wait(self, call: Call, pending: Job) -> None:
         if type(pending) is Receive:

@@ -20,6 +20,8 @@ class _FailingCalls:
     def messages(self) -> "_FailingCalls":
         return self
 
+    fast_path = messages
+
     def __getattr__(self, operation: str) -> NoReturn:
         raise MeshError(
             f"{operation} was called on {self.label}, which is 'fake' and so has no communicator. "

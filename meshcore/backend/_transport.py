@@ -31,6 +31,11 @@ class Transport(ABC):
     compares_calls: bool = False
     #: The operations that `by_address` implements. meshcore asks it for no others.
     operations_by_address: frozenset[str] = frozenset()
+    #: A blocking `all_reduce` on the CPU that checks the user's arguments itself, in native code.
+    #: `f(t, op, timeout)` returns False, with nothing sent, unless `t` is exactly a `torch.Tensor`
+    #: that is contiguous, not empty, within its storage, and has no negative or conjugate bit, and
+    #: `op` names a reduction of its dtype. It must interoperate with the method.
+    unchecked_all_reduce: Callable[[object, object, float], bool] | None = None
 
     @abstractmethod
     def send(self, t: Tensor, dst: int, timeout: float) -> None:
@@ -66,16 +71,6 @@ class Transport(ABC):
 
         One member may use it where another uses the method, so the two must interoperate. To
         leave a call to the method, raise `NotImplementedError` before anything is sent.
-        """
-        return None
-
-    def unchecked_all_reduce(self, op: str) -> Callable[[object, float], bool] | None:
-        """A form of `all_reduce` on the CPU that makes meshcore's checks itself, in native code.
-
-        `f(t, timeout)` gets whatever the user has passed. It returns False, before anything is
-        sent, unless `t` is exactly a `torch.Tensor` that is dense, contiguous and not empty, has no
-        negative or conjugate bit, lies within its storage, and has a dtype for which `op` has a
-        meaning. It must interoperate with `all_reduce`.
         """
         return None
 

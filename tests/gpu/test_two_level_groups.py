@@ -16,7 +16,6 @@ import meshcore
 from meshcore import init_device_mesh
 from meshcore.testing._tools import require_trained_alike, small_model, train
 from support.expect import assert_all_raise
-from support.hosts import dealt, two_hosts
 from support.on_nccl import OnNccl, needs_cuda
 from support.programs import ROOT
 from support.ranks import outcomes, run

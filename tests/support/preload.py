@@ -8,6 +8,7 @@ for name in (
     *("meshcore._mesh.mesh", "meshcore._torch.python.group", "meshcore_shm._transport"),
     *("meshcore._transports.connect", "meshcore._comm.messages", "meshcore._comm.objects"),
     *("torch._inductor.compile_fx", "meshcore.elastic", "torch.distributed.tensor.parallel"),
+    *("meshcore._transports.composite", "meshcore_two_level._connect"),
     *("meshcore._watchdog.recorder.watcher", "meshcore._watchdog.recorder.registration"),
 ):
     importlib.import_module(name)

@@ -33,8 +33,6 @@ class Connection(ABC):
     aborts_at_timeout = False
     #: See `Transport.compares_calls`.
     compares_calls = False
-    #: The first call that failed in the background, and why. Later calls could get its data.
-    failure: tuple[Call, BaseException] | None = None
     cpu_side: CpuSide | None = None
     #: When the host entered a backend call that should return at once. None outside such a call.
     issuing_since: float | None = None
@@ -43,6 +41,8 @@ class Connection(ABC):
         self.backend = backend
         self.spec = spec
         self.timeout, self.seconds = spec.timeout, spec.timeout.total_seconds()
+        #: The first call that failed in the background, and why. Later calls could get its data.
+        self.failure: tuple[Call, BaseException] | None = None
         #: While this is not empty, a collective must go through `start`, which queues it.
         self.backlog: Sized = ()
         on_cpu = [torch.device("cpu")] if "cpu" in backend.device_types else []
@@ -94,7 +94,7 @@ class Connection(ABC):
         """
         return None
 
-    def unchecked_all_reduce(self, op: str) -> Callable[[object, float], bool] | None:
+    def unchecked_all_reduce(self) -> Callable[[object, object, float], bool] | None:
         """See `Transport.unchecked_all_reduce`."""
         return None
 

@@ -102,6 +102,8 @@ class Operations:
         t, op, async_op = tensors[0], _reduction(opts), opts.asyncOp
         if len(tensors) > 1:
             return self._allreduce_several(tensors, op, async_op)
+        if not async_op and self._calls.fast_path.all_reduce(t, op):
+            return self._work((), tensors)
         if t.is_sparse:
             return self._work([self._calls.all_reduce_sparse(t, op, async_op=async_op)], tensors)
         work = self._work([self._calls.all_reduce(t, op, async_op=async_op)], tensors)

@@ -146,10 +146,10 @@ static PyObject *member_collective(Member *self, PyObject *const *given, Py_ssiz
 
 static PyObject *member_try_all_reduce(Member *self, PyObject *const *given, Py_ssize_t count) {
     if (count != 3) return value_error("wrong number of arguments");
-    int op = (int)PyLong_AsLong(given[0]);
+    int op = read_op(given[1]);
     double timeout = PyFloat_AsDouble(given[2]);
     struct plain_tensor t;
-    if (PyErr_Occurred() || !read_plain_tensor(given[1], &t) ||
+    if (PyErr_Occurred() || !read_plain_tensor(given[0], &t) ||
         !is_valid((struct reduction){t.type, op}, t.bytes))
         return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
     struct signature sig = {t.bytes, ALL_REDUCE, EVERY_MEMBER, t.type, op};

@@ -26,13 +26,14 @@ static const struct { uint8_t kind, bits; } TYPES[] = {
 };
 
 static const struct exchange_interface *interface;
-/* The class, and the methods for what a description leaves out. They live as long as the process. */
+/* The class, and the methods for what a description leaves out. They are never released. */
 static PyObject *tensor_class, *is_neg, *storage_offset, *untyped_storage, *storage_bytes;
+static PyObject *op_names[OP_COUNT];
 
 PyObject *use_torch(PyObject *module, PyObject *arguments) {
     (void)module;
-    PyObject *tensor, *storage;
-    if (!PyArg_ParseTuple(arguments, "OO", &tensor, &storage)) return NULL;
+    PyObject *tensor, *storage, *ops;
+    if (!PyArg_ParseTuple(arguments, "OOO!", &tensor, &storage, &PyTuple_Type, &ops)) return NULL;
     if (interface) Py_RETURN_TRUE;
     if (!PyObject_HasAttrString(tensor, "__dlpack_c_exchange_api__")) Py_RETURN_FALSE;
     PyObject *capsule = PyObject_GetAttrString(tensor, "__dlpack_c_exchange_api__");
@@ -46,9 +47,17 @@ PyObject *use_torch(PyObject *module, PyObject *arguments) {
         !(untyped_storage = PyObject_GetAttrString(tensor, "untyped_storage")) ||
         !(storage_bytes = PyObject_GetAttrString(storage, "nbytes")))
         return NULL;
+    for (int op = 0; op < OP_COUNT; op++)
+        if (!(op_names[op] = PySequence_GetItem(ops, op))) return NULL;
     tensor_class = Py_NewRef(tensor);
     interface = found;
     Py_RETURN_TRUE;
+}
+
+int read_op(PyObject *name) {
+    for (int op = 0; PyUnicode_CheckExact(name) && op < OP_COUNT; op++)
+        if (name == op_names[op] || PyUnicode_Compare(name, op_names[op]) == 0) return op;
+    return -1;
 }
 
 /* Calls a method that returns a count or a bool. Gives -1 after an exception. */
@@ -61,7 +70,7 @@ static Py_ssize_t ask(PyObject *method, PyObject *object) {
 
 static int type_of(const struct description *t) {
     for (int type = 0; type < (int)(sizeof TYPES / sizeof *TYPES); type++)
-        if (TYPES[type].kind == t->kind && TYPES[type].bits == t->bits && t->lanes == 1) return type;
+        if (TYPES[type].kind == t->kind && TYPES[type].bits == t->bits) return type;
     return -1;
 }
 
@@ -79,7 +88,8 @@ static size_t contiguous_elements(const struct description *t) {
 /* A storage can be freed or shrunk under its tensors, as FSDP does, and DLPack does not notice. */
 static bool storage_holds(PyObject *object, size_t elements, size_t itemsize) {
     Py_ssize_t offset = ask(storage_offset, object);
-    PyObject *storage = offset < 0 ? NULL : PyObject_CallFunctionObjArgs(untyped_storage, object, NULL);
+    if (offset < 0) return false;
+    PyObject *storage = PyObject_CallFunctionObjArgs(untyped_storage, object, NULL);
     Py_ssize_t bytes = storage ? ask(storage_bytes, storage) : -1;
     Py_XDECREF(storage);
     return bytes >= 0 && (size_t)bytes >= ((size_t)offset + elements) * itemsize;
@@ -90,7 +100,7 @@ bool read_plain_tensor(PyObject *object, struct plain_tensor *out) {
     if ((PyObject *)Py_TYPE(object) != tensor_class) return false;
     if (interface->describe(object, &t) == 0) {
         size_t elements = contiguous_elements(&t), itemsize = t.bits / 8;
-        if (t.device_type != ON_CPU || !t.data || !elements) return false;
+        if (t.device_type != ON_CPU || t.lanes != 1 || !t.data || !elements) return false;
         *out = (struct plain_tensor){t.data + t.byte_offset, elements * itemsize, type_of(&t)};
         if (out->type >= 0 && ask(is_neg, object) == 0 && storage_holds(object, elements, itemsize))
             return true;

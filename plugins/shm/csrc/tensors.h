@@ -13,8 +13,12 @@ struct plain_tensor {
     int type;
 };
 
-/* Takes the classes Tensor and UntypedStorage. Returns whether this torch has the interface. */
+/* Takes the classes Tensor and UntypedStorage, and the reductions' names in the order of `enum op`.
+ * Returns whether this torch has the interface. */
 PyObject *use_torch(PyObject *module, PyObject *arguments);
+
+/* The reduction with this name, or -1. */
+int read_op(PyObject *name);
 
 /* False if `object` is anything else. An exception is then set only if the caller must raise it. */
 bool read_plain_tensor(PyObject *object, struct plain_tensor *out);

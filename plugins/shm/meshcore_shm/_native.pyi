@@ -10,7 +10,7 @@ def bytes_needed(size: int, /) -> int:
 def use_loops(portable: bool, /) -> str:
     """Switch this process to the portable reductions, or back to the best. Returns their name."""
 
-def use_torch(tensor: type, storage: type, /) -> bool:
+def use_torch(tensor: type, storage: type, ops: tuple[str, ...], /) -> bool:
     """Prepare `try_all_reduce`. False if this torch lacks DLPack's C exchange interface."""
 
 class Member:
@@ -27,7 +27,7 @@ class Member:
         For a broadcast, `t` holds the root.
         """
 
-    def try_all_reduce(self, op: int, t: object, timeout: float, /) -> bool:
+    def try_all_reduce(self, t: object, op: object, timeout: float, /) -> bool:
         """False, with nothing sent, unless `t` is a plain tensor that has this reduction."""
 
     def all_to_all(

@@ -32,6 +32,8 @@ class ShmTransport(Transport):
         errors = ErrorFactory(segment, spec.ranks, spec.rank)
         self._segment: Segment | None = segment
         self._member: Any = Member(segment.memory, spec.rank, spec.size, oversubscribed, errors)
+        if use_torch(Tensor, torch.UntypedStorage, OPS):
+            self.unchecked_all_reduce = self._member.try_all_reduce
 
     def supports(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
         return op is None or dtype in REDUCTIONS
@@ -45,11 +47,6 @@ class ShmTransport(Transport):
     def by_address(self, operation: str, dtype: torch.dtype, op: str | None) -> Any:
         how = NONE if op is None else REDUCTIONS[dtype][op]
         return partial(self._member.collective, OPERATIONS.index(operation), NONE, how)
-
-    def unchecked_all_reduce(self, op: str) -> Any:
-        if not use_torch(Tensor, torch.UntypedStorage):
-            return None
-        return partial(self._member.try_all_reduce, OPS.index(op))
 
     def barrier(self, timeout: float) -> None:
         self._member.collective(BARRIER, NONE, NONE, 0, 0, 0, timeout)
@@ -90,5 +87,6 @@ class ShmTransport(Transport):
     def close(self) -> None:
         """The memory is unmapped when the last call that uses it returns."""
         segment, self._segment, self._member = self._segment, None, _Closed()
+        self.unchecked_all_reduce = None
         if segment is not None:
             segment.leave()

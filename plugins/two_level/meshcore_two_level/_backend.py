@@ -5,7 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshcore import BackendUnavailableError, get_backend, CompositeBackend, ConnectPart, GroupSpec, Options, Transport
+from meshcore import (
+    BackendUnavailableError,
+    CompositeBackend,
+    ConnectPart,
+    GroupSpec,
+    Options,
+    Transport,
+    get_backend,
+)
 
 
 @dataclass(frozen=True)

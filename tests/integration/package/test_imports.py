@@ -39,7 +39,7 @@ import sys, meshcore
 meshcore.Layout((2, 2)).groups(0)
 assert not [name for name in sys.modules if name.startswith(("torch", "meshcore_", "pluggy"))]
 meshcore.detect_launch({})
-import meshcore_gloo, meshcore_nccl, meshcore_xccl
+import meshcore_gloo, meshcore_nccl, meshcore_two_level, meshcore_xccl
 meshcore_nccl.NcclOptions(max_ctas=4), meshcore_xccl.XcclOptions(), meshcore_gloo.GlooOptions()
 assert "torch" not in sys.modules and "mpi4py" not in sys.modules
 """)

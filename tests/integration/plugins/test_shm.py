@@ -11,11 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.tensor.debug import CommDebugMode
 
 import meshcore
 from meshcore import init_device_mesh
 from meshcore._torch.compat import RELEASE
-from meshcore.testing._tools import batch, small_model
+from meshcore.testing._tools import batch, small_model, split_across
+from meshcore_shm._codes import DTYPES
 from support.programs import ROOT, execute, need
 from support.ranks import on_ranks, run
 
@@ -84,6 +86,51 @@ def test_tensors_of_any_shape_and_address(rank):
     negated = torch.tensor([1 + 2j]).conj().imag
     comm.all_reduce(negated)
     assert negated.tolist() == [-4]
+
+
+@pytest.mark.bridge
+@on_ranks(2)
+def test_the_c_code_takes_plain_tensors_and_declines_all_others(rank):
+    comm = init_device_mesh("cpu", (2,)).comm()
+    unchecked = comm._group.connection.unchecked_all_reduce()
+    for dtype in DTYPES:
+        whole = torch.ones(2, 3, 1, dtype=dtype)
+        assert unchecked(whole[1], "sum", 60)
+        assert whole.flatten().tolist() == [1, 1, 1, 2, 2, 2]
+    original = torch.ones(3)
+    assert unchecked(copy := torch._lazy_clone(original), "sum", 60)
+    assert (copy.tolist(), original.tolist()) == ([2] * 3, [1] * 3)
+
+    def with_storage(nbytes):
+        t = torch.ones(8)[4:]
+        t.untyped_storage().resize_(nbytes)
+        return t
+
+    others = [
+        *(None, [1.0], torch.nn.Parameter(torch.ones(2)), torch.ones(0), torch.ones(4)[::2]),
+        *(torch.ones(2, 2).T, torch.ones(1).expand(2), torch._neg_view(torch.ones(2))),
+        *(torch.ones(2).to_sparse(), torch.ones(2, device="meta"), torch._efficientzerotensor(2)),
+        *(torch.ones(2, dtype=dtype) for dtype in (torch.bool, torch.complex64, torch.uint16)),
+        *(torch.nested.as_nested_tensor([torch.ones(2)]), torch.ones(2).to(torch.float8_e5m2)),
+        *(with_storage(0), with_storage(31)),
+    ]
+    assert [unchecked(t, "sum", 60) for t in others] == [False] * len(others)
+    for t, op in ((torch.ones(2), "bor"), (torch.ones(2).int(), "avg"), (torch.ones(2), None)):
+        assert not unchecked(t, op, 60)
+    with pytest.raises(meshcore.MeshError, match="storage"):
+        comm.all_reduce(with_storage(31))
+    assert comm._group.collectives == 0
+
+
+@on_ranks(2)
+def test_comm_debug_mode_counts_the_collectives_of_tensor_parallelism(rank):
+    counts = []
+    for backend in ("gloo", "shm"):
+        model = split_across(small_model(), init_device_mesh("cpu", (2,), backend=backend))
+        with CommDebugMode() as mode:
+            model(batch(0).requires_grad_()).sum().backward()
+        counts.append(mode.get_total_counts())
+    assert counts == [2, 2]
 
 
 @pytest.mark.sanitized

@@ -1,8 +1,6 @@
 """The two-level backend on hosts made of namespaces."""
 
-import re
 import time
-import tracemalloc
 
 import pytest
 import torch

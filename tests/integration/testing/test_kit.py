@@ -78,7 +78,9 @@ def test_the_base_of_the_faulty_transports_passes():
 
 @pytest.mark.slow
 def test_a_send_may_buffer_without_limit():
-    (result,) = check_backend("bufferswithoutlimit", 2, only=["timeouts"], plugins=["support.faulty"])
+    (result,) = check_backend(
+        "bufferswithoutlimit", 2, only=["timeouts"], plugins=["support.faulty"]
+    )
     assert (result.failure or result.status) == "passed"
 
 

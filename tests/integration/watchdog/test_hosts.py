@@ -12,17 +12,16 @@ import torch.distributed as dist
 
 import meshcore
 from meshcore.cli import main as command
-from support.hosts import dealt, enter, two_hosts
+from support.hosts import two_hosts
 from support.shrinking import kill
 from support.watched import (
-    on_hosts,
     begin,
+    on_hosts,
     set_flag,
     summed,
     wait_for_flag,
     wait_for_monitors,
     wait_for_report,
-    watched,
 )
 from support.watched_suite import stall
 
