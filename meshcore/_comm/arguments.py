@@ -53,7 +53,8 @@ def _has_memory(t: Tensor) -> bool:
         strides = t.stride()
         span = 1 + sum(map(mul, t.shape, strides)) - sum(strides)
     fits = t.untyped_storage().nbytes() >= (t.storage_offset() + span) * t.itemsize
-    return fits and bool(t.data_ptr())
+    # Under torch.func.functionalize, a storage has a size but no memory.
+    return fits and t.data_ptr() not in (0, t.storage_offset() * t.itemsize)
 
 
 def check_writable(t: Tensor, name: str) -> None:

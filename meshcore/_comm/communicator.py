@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling as is_traced
 
-from meshcore._comm import gradients
 from meshcore._comm.calls import Calls, ReduceOp
 from meshcore._comm.compiled.handles import new_handle
 from meshcore._comm.state import GroupState
@@ -194,9 +193,11 @@ class Communicator:
             from meshcore._comm.compiled.traced import TracedCalls  # It imports the compiler.
 
             return TracedCalls(self._handle, self)
+        from meshcore._comm.gradients import take_warning
+
         # A leaf, such as a parameter that is broadcast, has no autograd history to lose.
         in_graph = is_grad_enabled() and getattr(t, "grad_fn", None) is not None
-        if in_graph and (message := gradients.take_warning(operation)):
+        if in_graph and (message := take_warning(operation)):
             warnings.warn(message, stacklevel=3)
         return self._calls
 

@@ -201,7 +201,8 @@ def _runner(group: GroupState) -> Callable[[Any, _DirectCalls | None, Any, int],
             return 0
         if by_address:
             first: Any = t.data_ptr()
-            size = first and size
+            if not first or (offset and first == offset * t.itemsize):  # The storage has no memory.
+                return 0
         # These two properties matter only if torch's own operations get the tensor.
         elif (first := t).requires_grad or (t.is_inference() and not is_inference_mode_enabled()):
             return 0

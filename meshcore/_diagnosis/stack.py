@@ -19,7 +19,9 @@ Place = tuple[str, int, str]
 
 _MESHCORE = os.path.dirname(os.path.dirname(__file__)) + "/"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
-_PLUGINS = tuple(f"/meshcore_{name}/" for name in ("gloo", "mpi", "nccl", "shm", "xccl"))
+_PLUGINS = tuple(
+    f"/meshcore_{name}/" for name in ("gloo", "mpi", "nccl", "shm", "two_level", "xccl")
+)
 _GENERATED = ("<frozen", "<eval_with_key>", "/torchinductor_")
 
 

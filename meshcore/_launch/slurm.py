@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from meshcore._launch.hostlist import first_host
 from meshcore._launch.launcher import (
     Launch,
     Launcher,
@@ -27,6 +26,8 @@ class Slurm(Launcher):
         return "SLURM_PROCID" in env and step.isdigit() and int(step) <= _LAST_ORDINARY_STEP
 
     def read(self, env: Mapping[str, str]) -> Launch:
+        from meshcore._launch.hostlist import first_host
+
         size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
         launch = read_ranks(self.name, env, "SLURM_PROCID", size, "SLURM_LOCALID", "")
         job, step = read_integer(env, "SLURM_JOB_ID"), read_integer(env, "SLURM_STEP_ID")

@@ -24,12 +24,15 @@ from meshcore._util.serial_queue import SerialQueue
 from meshcore._util.threads import WAIT_SLICE, is_own_thread
 from meshcore._util.timeouts import TIMEOUTS
 from meshcore.backend import Backend, NativeBackend, Transport
-from meshcore.errors import UnsupportedError
+from meshcore.errors import MismatchError, UnsupportedError
 
 
 class _PartGroup(Group):
     def fail(self, call: Call, cause: BaseException) -> NoReturn:
         self.call = None
+        if isinstance(cause, MismatchError):  # A part's minority may be the whole group's majority.
+            headline = f"  In its part {self.label}, the steps of the calls differ:"
+            raise MismatchError(f"{headline}\n{cause}", ranks=self.ranks) from cause
         raise cause
 
 

@@ -96,7 +96,8 @@ def abort_groups(groups: Sequence[Any]) -> None:
 
 
 def _closes_at_exit(group: Group) -> bool:
-    return not isinstance(group.backend, NativeBackend) or group.backend.closes_at_exit()
+    backends = group.connection.backends()
+    return all(b.closes_at_exit() for b in backends if isinstance(b, NativeBackend))
 
 
 def _can_abort(group: Group) -> bool:

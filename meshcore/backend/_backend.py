@@ -11,7 +11,6 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from meshcore._util.cuda import query_beside_captures
 from meshcore._util.settings import as_timeout
 from meshcore.errors import MeshError, UnsupportedError
 
@@ -294,6 +293,8 @@ class NativeBackend(Backend):
         Only stream-ordered backends are asked. None means that it cannot be known.
         """
         import torch
+
+        from meshcore._util.cuda import query_beside_captures
 
         module = _device_module(device.type)
         if getattr(module, "is_current_stream_capturing", bool)():

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -12,11 +12,13 @@ from meshcore._comm.staging import Staging
 from meshcore._diagnosis.status import Call
 from meshcore._torch import native_group
 from meshcore._util.formatting import format_error
-from meshcore._util.serial_queue import SerialQueue
 from meshcore._util.signals import reraise_from_signal_handler
 from meshcore._util.threads import WAIT_SLICE
 from meshcore.backend import GroupSpec, NativeBackend
 from meshcore.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from meshcore._util.serial_queue import SerialQueue
 
 _SLICE = timedelta(seconds=WAIT_SLICE)
 # A backend's own timer starts a little before ours.
@@ -40,7 +42,7 @@ class NativeConnection(Connection):
         self._owned = owned
         barrier_device = torch.device("cpu") if "cpu" in backend.device_types else spec.device
         self._calls: Any = native_group.GroupCalls(group, spec.size, barrier_device)
-        self._waiter = SerialQueue("waiter")
+        self._waiter: SerialQueue | None = None
         self._aborted = False
 
     def is_native(self, operation: str, dtype: torch.dtype, op: str | None) -> bool:
@@ -123,6 +125,10 @@ class NativeConnection(Connection):
                 return
 
     def _wait_on_thread(self, work: Any) -> None:
+        if self._waiter is None:
+            from meshcore._util.serial_queue import SerialQueue
+
+            self._waiter = SerialQueue("waiter")
         waited = self._waiter.submit(work.wait, self.timeout)
         if not waited.ends_within(self.seconds):
             raise TimeoutError
@@ -157,7 +163,8 @@ class NativeConnection(Connection):
     def close(self) -> None:
         if self._owned and self.group is not None:
             native_group.detach_monitors(self.group)
-        self._waiter.background.stop()
-        self._waiter.background.join(WAIT_SLICE)
+        if self._waiter:
+            self._waiter.background.stop()
+            self._waiter.background.join(WAIT_SLICE)
         self.group = self.native = self.own_store = self._calls = None
         super().close()

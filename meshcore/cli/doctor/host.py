@@ -13,6 +13,7 @@ import psutil
 
 import meshcore
 from meshcore._launch.detect import variables_read
+from meshcore._plugins import catalog
 from meshcore._util import settings
 from meshcore.cli.doctor import probe
 
@@ -74,6 +75,7 @@ def _recording_problems(report: Report) -> Iterator[None]:
 def _check_backends(report: Report) -> None:
     kind = report["devices"]["type"]
     serving = {row["name"] for row in report["backends"] if kind in row["device_types"]}
+    serving = {name for name in serving if not catalog.is_composite(name)}  # These need the others.
     if not serving - {"local"}:
         report["problems"].append(
             f"No backend can connect several ranks on {kind!r}. See each backend's reason."

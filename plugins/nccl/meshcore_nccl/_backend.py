@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from meshcore import GroupSpec, NativeBackend, Options
-from meshcore_nccl import _error_handling
 from meshcore_nccl._engines import native_class, uses_new_engine
 from meshcore_nccl._options import NcclOptions
 
@@ -31,10 +30,14 @@ class NcclBackend(NativeBackend):
     @property
     def has_watchdog(self) -> bool:  # type: ignore[override]
         """False if the user has told torch's watchdog only to abort, or to do nothing."""
-        return _error_handling.ends_process()
+        from meshcore_nccl._error_handling import ends_process
+
+        return ends_process()
 
     def prepare_to_survive(self, timeout: timedelta) -> None:
-        _error_handling.prepare_to_survive(timeout)
+        from meshcore_nccl._error_handling import prepare_to_survive
+
+        prepare_to_survive(timeout)
 
     def unavailable_reason(self) -> str | None:
         import torch

@@ -86,9 +86,10 @@ static size_t contiguous_elements(const struct description *t) {
 }
 
 /* A storage can be freed or shrunk under its tensors, as FSDP does, and DLPack does not notice. */
-static bool storage_holds(PyObject *object, size_t elements, size_t itemsize) {
+static bool storage_holds(PyObject *object, const char *data, size_t elements, size_t itemsize) {
     Py_ssize_t offset = ask(storage_offset, object);
-    if (offset < 0) return false;
+    /* Under torch.func.functionalize, a storage has a size but no memory. */
+    if (offset < 0 || (uintptr_t)data == (size_t)offset * itemsize) return false;
     PyObject *storage = PyObject_CallFunctionObjArgs(untyped_storage, object, NULL);
     Py_ssize_t bytes = storage ? ask(storage_bytes, storage) : -1;
     Py_XDECREF(storage);
@@ -102,7 +103,8 @@ bool read_plain_tensor(PyObject *object, struct plain_tensor *out) {
         size_t elements = contiguous_elements(&t), itemsize = t.bits / 8;
         if (t.device_type != ON_CPU || t.lanes != 1 || !t.data || !elements) return false;
         *out = (struct plain_tensor){t.data + t.byte_offset, elements * itemsize, type_of(&t)};
-        if (out->type >= 0 && ask(is_neg, object) == 0 && storage_holds(object, elements, itemsize))
+        if (out->type >= 0 && ask(is_neg, object) == 0 &&
+            storage_holds(object, out->data, elements, itemsize))
             return true;
     }
     /* Sparse, nested and similar tensors cannot be described. */

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from meshcore_two_level._levels import Levels, fold
+from meshcore_two_level._levels import Levels, fold, join
 
 #: Bytes. A further lane costs more than it saves if it carries less than this.
 _SMALLEST_SHARE = 128 << 10
@@ -135,7 +135,7 @@ class AllGather(_ByMember):
 
     def cross(self, share: Tensor) -> Tensor:
         levels, counts = self.levels, self.counts_on_lane()
-        return torch.cat(levels.exchange([share] * len(counts), counts))
+        return join(levels.exchange([share] * len(counts), counts))
 
     def spread(self, share: Tensor | None) -> None:
         arrived = self.part.new_empty(self.rows.shape)
@@ -151,7 +151,7 @@ class ReduceScatter(_ByMember):
 
     def collect(self) -> Tensor | None:
         rows = self.rows.unbind()
-        ordered = torch.cat([rows[member] for member in self.levels.islands.in_lane_order])
+        ordered = join([rows[member] for member in self.levels.islands.in_lane_order])
         return self.levels.reduce_to_lanes(ordered, self.shares(), _summed(self.op))
 
     def cross(self, share: Tensor) -> Tensor:

@@ -74,11 +74,13 @@ class Collectives:
         self.everyone.all_to_all(arrived, t.cpu(), out_counts, in_counts, timeout)
         out.copy_(arrived)
 
-    def _levels(self, timeout: float) -> Levels:
-        return Levels(self.islands, self.device, self.island, self.lane, timeout)
+    def _levels(self, kind: type, t: Tensor, timeout: float, more: tuple[object, ...]) -> Levels:
+        call = f"{kind.__name__}{(t.numel(), t.dtype, *more)}"
+        return Levels(self.islands, self.device, self.island, self.lane, timeout, call)
 
     def _run_sliced(self, kind: type, t: Tensor, timeout: float, *more: object) -> None:
-        levels, length = self._levels(timeout), self.islands.lanes * (_SHARE // t.itemsize)
+        levels = self._levels(kind, t, timeout, more)
+        length = self.islands.lanes * (_SHARE // t.itemsize)
         starts = range(0, t.numel(), length)
         _pipeline.run(
             lambda at: kind(levels, t[at : at + length] if len(starts) > 1 else t, *more), starts
@@ -87,7 +89,7 @@ class Collectives:
     def _run_by_member(
         self, kind: type, whole: Tensor, part: Tensor, timeout: float, *more: object
     ) -> None:
-        levels, rows = self._levels(timeout), whole.view(-1, part.numel())
+        levels, rows = self._levels(kind, part, timeout, more), whole.view(-1, part.numel())
         width = max(2 * _SHARE // (max(self.islands.riders_by_lane) * part.itemsize), 1)
         _pipeline.run(
             lambda at: kind(levels, rows[:, at : at + width], part[at : at + width], *more),

@@ -1,5 +1,6 @@
 """`Levels`: the steps inside an island and on a lane, from which the collectives are built."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -28,7 +29,16 @@ def fold(rows: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
     return out
 
 
-@dataclass(frozen=True, slots=True)
+def _starts_with(t: Tensor, header: Tensor) -> bool:
+    return torch.equal(t[: len(header)].view(torch.uint8), header.view(torch.uint8))
+
+
+def join(tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenate flat tensors. With `out`, autocast does not interfere."""
+    return torch.cat(tuple(tensors), out=tensors[0].new_empty(sum(t.numel() for t in tensors)))
+
+
+@dataclass(slots=True)
 class Levels:
     """One call's view of the parts. `shares` are the lengths of a buffer's slices, by lane."""
 
@@ -39,6 +49,8 @@ class Levels:
     own_lane: Transport | None
     #: It applies to each step, as on Gloo.
     timeout: float
+    #: What must be the same on all islands, until the first `exchange` has compared it.
+    call: str | None
 
     @property
     def lane(self) -> Transport:
@@ -84,16 +96,24 @@ class Levels:
 
     def exchange(self, outgoing: Sequence[Tensor], counts: list[int]) -> list[Tensor]:
         """On the lane, send each island its tensor, and return the `counts` elements from each."""
-        own = self.islands.own
+        own, call, self.call = self.islands.own, self.call, None
+        # Different collectives all come here, so the lane's backend cannot tell them apart.
+        digest = hashlib.blake2b(str(call).encode(), digest_size=16).digest()
+        header = torch.frombuffer(bytearray(digest), dtype=outgoing[own].dtype)
+        skip = header.numel() if call else 0
         others = [t for island, t in enumerate(outgoing) if island != own]
-        sent, received = [t.numel() for t in outgoing], list(counts)
+        pieces = [piece for t in others for piece in (header, t)] if call else others
+        sent, received = [skip + t.numel() for t in outgoing], [skip + count for count in counts]
         sent[own] = received[own] = 0
         arrived = outgoing[own].new_empty(sum(received))
-        joined = others[0] if len(others) == 1 else torch.cat(others)
+        joined = pieces[0] if len(pieces) == 1 else join(pieces)
         self.lane.all_to_all(arrived, joined, received, sent, self.timeout)
-        incoming = list(arrived.split_with_sizes(received))
-        incoming[own] = outgoing[own]
-        return incoming
+        incoming = arrived.split_with_sizes(received)
+        if call and not all(_starts_with(t, header) for t in incoming if t.numel()):
+            raise RuntimeError(
+                f"the ranks' calls differ: this island is in {call}, and another is not"
+            )
+        return [outgoing[own] if island == own else t[skip:] for island, t in enumerate(incoming)]
 
     def _is_even(self, shares: list[int]) -> bool:
         return len(shares) == len(self.islands.neighbours) and min(shares) == max(shares)

@@ -17,6 +17,7 @@ _CPU = torch.device("cpu")
 @contextlib.contextmanager
 def _copy_on(device: torch.device, t: Tensor, *, is_read: bool = True) -> Iterator[Tensor]:
     """Yield `t` or a copy of it on `device`, which is copied back afterwards."""
+    t = t.data  # As on other backends, autograd must not count the result as an in-place change.
     if t.device == device:
         yield t
     else:

@@ -54,6 +54,22 @@ assert (t[0], t[2**30], t[-1]) == (2, 2, 2)
 
 
 @pytest.mark.slow
+def test_as_a_part_of_a_two_level_group(under):
+    source = """
+import meshcore, pytest
+from meshcore_two_level import TwoLevelOptions
+from support.two_level import check_collectives, parts_of
+options = TwoLevelOptions(inner="mpi")
+mesh = meshcore.init_device_mesh("cpu", (2,), backend=options)
+check_collectives(mesh.comm(), "cpu", lengths=[5])
+assert {backend for backend, _ in parts_of(mesh.comm()).values()} == {"mpi"}
+with pytest.raises(meshcore.UnsupportedError, match="'mpi' does not survive"):
+    mesh.world.shrink()
+"""
+    under(OPEN_MPI, 2, source)
+
+
+@pytest.mark.slow
 def test_a_world_on_mpi_says_at_once_that_it_cannot_shrink(under):
     source = """
 import meshcore

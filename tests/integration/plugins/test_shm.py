@@ -119,6 +119,8 @@ def test_the_c_code_takes_plain_tensors_and_declines_all_others(rank):
         assert not unchecked(t, op, 60)
     with pytest.raises(meshcore.MeshError, match="storage"):
         comm.all_reduce(with_storage(31))
+    with pytest.raises(meshcore.MeshError):
+        torch.func.functionalize(lambda t: comm.all_reduce(t[1:]))(torch.ones(4))
     assert comm._group.collectives == 0
 
 

@@ -115,8 +115,47 @@ def test_accelerators_are_one_island_if_their_backend_crosses_hosts(hosts):
     assert found == [("mock", (0, 2)), None, ("mock", (0, 2))]
 
 
+def test_autocast_and_autograd_are_as_on_gloo(hosts):
+    def main(rank):
+        comm = two_level().comm()
+        for length in (4, 400_001):
+            saved = torch.zeros(length, requires_grad=True).exp()
+            comm.all_reduce(saved.detach(), "avg")
+            comm.broadcast(saved.detach(), 0)
+            saved.sum().backward()
+        whole, part = torch.zeros(8, dtype=torch.float16), torch.ones(2, dtype=torch.float16)
+        with torch.autocast("cpu"):
+            comm.all_gather(whole, part)
+            comm.reduce_scatter(part, whole)
+        return part.tolist()
+
+    assert run(4, main, env=dealt(hosts, "aabb")) == [[4, 4]] * 4
+
+
+def test_islands_in_different_calls_of_one_size_get_an_error(hosts):
+    def main(rank):
+        comm, whole, part = two_level().comm(), torch.ones(16), torch.ones(4)
+        if rank < 2:
+            comm.reduce_scatter(part, whole)
+        else:
+            comm.all_gather(whole, part)
+
+    found = outcomes(4, main, env=dealt(hosts, "aabb"))
+    assert_all_raise(found, meshcore.CommError, "(?=.*reduce_scatter 1)(?=.*all_gather 1)")
+
+
+def test_a_mismatch_inside_an_island_does_not_blame_its_minority(hosts):
+    def main(rank):
+        two_level().comm().all_reduce(torch.ones(4 if rank else 5))
+
+    found = outcomes(4, main, env=dealt(hosts, "aabb"))
+    assert_all_raise(found[:2], meshcore.MismatchError, "rank 0: all_reduce of 20 bytes", (0, 1))
+    assert_all_raise(found[2:], meshcore.CommError, "all_reduce")
+
+
 def test_torch_makes_groups_on_it(hosts):
     def main(rank):
+        meshcore.register_with_torch()
         dist.init_process_group("two_level")
         group = dist.new_group([0, 1, 3])
         assert summed() == 4
