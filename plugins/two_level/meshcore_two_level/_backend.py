@@ -15,6 +15,9 @@ from meshcore import (
     get_backend,
 )
 
+#: With fewer members on a host, Gloo has measured faster at some sizes.
+_FEWEST = 4
+
 
 @dataclass(frozen=True)
 class _ByDeviceType:
@@ -51,8 +54,8 @@ class TwoLevelBackend(CompositeBackend):
     def unsuitable_reason(self, spec: GroupSpec) -> str | None:
         if not spec.automatic:
             return None
-        if spec.one_host or spec.agree("smallest host", spec.host, _smallest_count) < 2:
-            return "it is faster only on several hosts, each with two members or more"
+        if spec.one_host or spec.agree("smallest host", spec.host, _smallest_count) < _FEWEST:
+            return f"it is always faster only on several hosts, each with {_FEWEST} members or more"
         try:
             get_backend("shm")
         except BackendUnavailableError:

@@ -15,7 +15,7 @@ REDUCIBLE = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
-#: The bytes that one lane carries of a chunk.
+#: The bytes of a chunk that one island sends on one lane, if there are two islands.
 _SHARE = 4 << 20
 
 

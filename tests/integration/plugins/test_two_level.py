@@ -72,20 +72,22 @@ def test_the_kit_passes_across_hosts(hosts, tmp_path, names):
 @pytest.mark.parametrize(
     ("pattern", "shm", "expected"),
     [
-        ("aabb", "1", "two_level"),
+        ("aaaabbbb", "1", "two_level"),
+        ("aaaabbbb", "0", "gloo"),
+        ("aaaabbb", "1", "gloo"),
         ("aaaa", "1", "shm"),
-        ("aaab", "1", "gloo"),
         ("aaaa", "0", "gloo"),
-        ("aabb", "0", "gloo"),
     ],
 )
 def test_it_is_chosen_only_where_it_is_faster(hosts, pattern, shm, expected):
+    size = len(pattern)
+
     def main(rank):
-        mesh = init_device_mesh("cpu", (4,))
-        assert summed(group=mesh.get_group()) == 4
+        mesh = init_device_mesh("cpu", (size,))
+        assert summed(group=mesh.get_group()) == size
         return mesh.comm().backend, dist.get_backend()
 
-    assert run(4, main, env=dealt(hosts, pattern, MESHCORE_SHM=shm)) == [(expected, "gloo")] * 4
+    assert set(run(size, main, env=dealt(hosts, pattern, MESHCORE_SHM=shm))) == {(expected, "gloo")}
 
 
 def test_options_name_the_backends(hosts):
