@@ -16,9 +16,8 @@ from support.watched_suite import Watched, stall
 
 
 class TestWatched(OnNccl, Watched):
-    @pytest.mark.parametrize(
-        ("handling", "warn_after"), [("1", 4), ("1", 100), ("2", 100), ("3", 4), ("3", 100)]
-    )
+    @pytest.mark.parametrize("warn_after", [4, 100])
+    @pytest.mark.parametrize("handling", ["1", "2", "3"])
     def test_faults_that_last_until_the_timeout(self, warn_after, handling):
         """NCCL's watchdog ends the ranks that wait. torchrun sets the error handling to 1.
 

@@ -30,6 +30,8 @@ class _Hang:
     suspected: tuple[Fault, float] | None = None
     #: Identifies a wait that recurs, such as the one for each epoch's evaluation.
     signature: object = None
+    #: The timeout of the call that waits.
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,7 @@ class FaultTracker:
             return remaining
         hang.fault, hang.announced, hang.suspected = fault, False, None
         hang.signature = _signature(verdict, statuses)
+        hang.timeout = verdict.wait.timeout if verdict.wait else None
         return 0
 
     def _announce_hang(self, hang: _Hang, verdict: Verdict, statuses: Statuses) -> None:
@@ -188,7 +191,7 @@ class FaultTracker:
         seconds, self._hang = now - hang.began, None
         self.known = replace(self.known, is_waiting=False)
         failed = any(_has_failed_within(status, seconds) for status in statuses.values())
-        if failed or not (hang.fault and hang.announced):
+        if failed or not (hang.fault and hang.announced) or _was_aborted(hang, statuses, seconds):
             return
         self._announce(entries.resolved(hang.fault[1], statuses, seconds))
         self._longest[hang.signature] = seconds
@@ -232,6 +235,13 @@ def _has_failed_within(status: Status, seconds: float) -> bool:
     return status.is_unknown or (
         status.since_failure is not None and status.since_failure < seconds
     )
+
+
+def _was_aborted(hang: _Hang, statuses: Statuses, seconds: float) -> bool:
+    """At its timeout NCCL aborts a call, which then looks finished, though no peer has moved."""
+    assert hang.fault
+    has_timed_out = hang.timeout is not None and seconds >= 0.9 * hang.timeout
+    return has_timed_out and any(statuses[rank].waited > seconds / 2 for rank in hang.fault[1])
 
 
 def _signature(verdict: Verdict, statuses: Statuses) -> object:
