@@ -55,18 +55,14 @@ class Choice:
         return backend.options_class(timeout=self.options.timeout, share=self.options.share)
 
 
-def with_named_parts(backend: Backend, options: Options, device_type: str) -> list[Backend]:
-    """`backend`, and if it is composite, the backends that `options` name for its parts."""
-    parts = (
-        backend.named_parts(options, device_type) if isinstance(backend, CompositeBackend) else ()
-    )
-    names = [read_backend_argument(part)[0] for part in parts]
-    return [backend, *(catalog.get_backend(name) for name in names if name not in (None, "auto"))]
-
-
 def start_backend(backend: Backend, choice: Choice, device_type: str) -> None:
-    for needed in with_named_parts(backend, choice.options_for(backend), device_type):
-        needed.start()
+    """Start `backend`, and if it is composite, the backends that `choice` names for its parts."""
+    backend.start()
+    if isinstance(backend, CompositeBackend):
+        for part in backend.named_parts(choice.options_for(backend), device_type):
+            name = catalog.name_on(read_backend_argument(part)[0], device_type)
+            if name and name != "auto":
+                catalog.get_backend(name).start()
 
 
 def describe_options(options: Options) -> str:

@@ -51,7 +51,8 @@ class Request:
 
     @property
     def device_type(self) -> str:
-        return catalog.MIXED if self.mixture else self.device.type
+        """What the backend must serve. A fake dimension joins no devices."""
+        return catalog.MIXED if self.mixture and not self.choice.real else self.device.type
 
 
 def mixture_of(device_types: Sequence[str]) -> str:
@@ -154,7 +155,7 @@ class GroupCache:
         if self._simulated:
             return [catalog.get_backend("fake")]
         if choice.real:
-            return [UnusedBackend("cpu" if device_type == catalog.MIXED else device_type)]
+            return [UnusedBackend(device_type)]
         return catalog.candidates(choice.name, device_type)
 
     def claims(self, choice: Choice, device_type: str, of: str) -> dict[str, str]:

@@ -15,11 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 import meshcore
 from meshcore import init_device_mesh
 from meshcore.testing._tools import require_trained_alike, small_model, train
+from support import elastic_jobs
 from support.expect import assert_all_raise
 from support.on_nccl import OnNccl, needs_cuda
 from support.programs import ROOT
 from support.ranks import outcomes, run
-from support.shrinking import BROKEN, kill, meet, survive
+from support.shrinking import BROKEN, kill, meet, survive, wait_until
 from support.two_level import check_collectives, parts_of
 
 pytestmark = [needs_cuda, pytest.mark.shm]
@@ -101,6 +102,7 @@ def test_only_a_job_that_names_it_may_mix_devices():
         meshcore.init(device=kinds[rank], backend="two_level")
         with pytest.raises(meshcore.BackendUnavailableError, match="differ in their device type"):
             init_device_mesh("auto", (2,), backend="gloo")
+        init_device_mesh("auto", (2, 1), backend_override={0: "fake", 1: "auto"})
         # Rank 1 has a group on the CPU already, but not one that rank 0 is in with the CPU.
         init_device_mesh("cpu", (2,)).comm().barrier()
 
@@ -146,3 +148,23 @@ def test_a_mixed_world_shrinks():
         return t.item()
 
     assert survive(4, main, [3], **on(kinds)) == [3] * 3
+
+
+def test_elastic_training_replaces_a_cuda_rank_with_a_cpu_rank():
+    kinds = ["cuda", "cpu", "cuda", "cpu"]
+
+    def main(index):
+        def hook(state, place):
+            if (index, place) == (2, 3):
+                kill()
+            if (state.world.size, place) == (2, 4):
+                elastic_jobs.flag("shrunk").touch()
+                elastic_jobs.await_newcomers(state.world)
+
+        if index == 3:
+            wait_until(elastic_jobs.flag("shrunk").exists)
+        how = {"device": kinds[index], "backend": "two_level", "snapshot_every": 1}
+        return meshcore.elastic.run(**how)(elastic_jobs.train)("ddp", hook)
+
+    found = elastic_jobs.with_newcomers(3, 1, main, unawaited=[2], **on(kinds))
+    elastic_jobs.assert_trained(elastic_jobs.values(found, 2), 3, atol=1e-3)

@@ -181,6 +181,7 @@ class _StreamFuture(torch.futures.Future[Any]):
         self._works = works
 
     def complete(self, result: Any, kept: object = None) -> None:
+        """The connection holds the job, and `kept` with it, until the device has passed it."""
         self._works.follow(partial(lambda kept: self.set_result(result), kept))
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
