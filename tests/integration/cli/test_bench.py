@@ -18,7 +18,8 @@ def test_bench_starts_its_own_ranks(capsys, tmp_path):
     assert main(line.split()) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
     cases = [(row["operation"], row["backend"], row["wrong"]) for row in rows]
-    assert cases == [(op, backend, 0) for op in bench.OPERATIONS for backend in ("shm", "gloo")]
+    backends = ("shm", "two_level", "gloo")
+    assert cases == [(op, backend, 0) for op in bench.OPERATIONS for backend in backends]
     first = rows[0]
     assert first["algorithm_bandwidth"] == pytest.approx(3072 / first["microseconds"] / 1e3)
     assert first["bus_bandwidth"] == pytest.approx(first["algorithm_bandwidth"] * 4 / 3)

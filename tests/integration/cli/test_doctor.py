@@ -110,7 +110,11 @@ def test_slow_hosts_and_other_versions_are_warnings():
     assert report["ok"]
     assert [host["ranks"] for host in report["allocation"]["hosts"]] == [[0, 1], [2], [3]]
     checks = [(c["backend"], c["over"], c["ok"]) for c in report["allocation"]["all_reduce"]]
-    assert checks == [("gloo", "all ranks", True), ("shm", "each host's ranks", True)]
+    assert checks == [
+        ("gloo", "all ranks", True),
+        ("shm", "each host's ranks", True),
+        ("two_level", "all ranks", True),
+    ]
     warnings = "\n".join(report["warnings"])
     for expected in ("node-a, node-c; 2.12.0 on node-b", "node-b computes", "node-c sends"):
         assert expected in warnings
@@ -124,8 +128,10 @@ def test_a_wrong_sum_and_a_missing_plugin_are_problems():
 
     report = preflight("ab", prepare, env=lambda rank: {"MESHCORE_SHM": 1 - rank})
     assert report["problems"] == [
-        "The usable backends differ: gloo, local, shm on node-a; gloo, local on node-b.",
+        "The usable backends differ: gloo, local, shm, two_level on node-a; "
+        "gloo, local, two_level on node-b.",
         "'gloo' failed on rank 1: it gave a wrong sum",
+        "'two_level' failed on rank 1: it gave a wrong sum",
     ]
 
 

@@ -59,7 +59,8 @@ def test_one_rank_lacks_a_plugin():
             register(OtherGloo())
         meshcore.init()
 
-    assert_all_raise(outcomes(3, main), MismatchError, "rank 0 .*: +automatic, from gloo, ", (0,))
+    own = "rank 0 .*: +automatic, from two_level, gloo, local"
+    assert_all_raise(outcomes(3, main), MismatchError, own, (0,))
 
 
 @pytest.mark.parametrize(
