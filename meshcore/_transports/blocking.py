@@ -157,10 +157,7 @@ class TransportConnection(PythonConnection):
         else:  # A collective applies the timeout itself.
             queue, seconds = self._collectives, math.inf
         queue.run_until(pending)
-        if not (pending.ended or pending.ends_within(seconds)):
-            raise TimeoutError
-        if pending.error:
-            raise pending.error
+        pending.wait(seconds)
 
     def _start_queued(self) -> None:
         if self._collectives.unfinished:

@@ -107,10 +107,7 @@ class Mailbox:
                 peer.being_read = False
                 if self._is_wanted(peer):
                     peer.reader.wake()
-        if not (receive.ended or receive.ends_within(deadline - time.monotonic())):
-            raise TimeoutError
-        if receive.error:
-            raise receive.error
+        receive.wait(deadline - time.monotonic())
 
     def stop(self) -> None:
         with self._lock:

@@ -160,12 +160,8 @@ class _NativePart(Part):
         timeout = timedelta(seconds=max(seconds, 0.001))  # To c10d, 0 ms means the group's timeout.
         if is_own_thread():
             work.wait(timeout)
-            return
-        waited = self._waiters[direction].submit(work.wait, timeout)
-        if not waited.ends_within(seconds):
-            raise TimeoutError
-        if waited.error:
-            raise waited.error
+        else:
+            self._waiters[direction].submit(work.wait, timeout).wait(seconds)
 
     def close(self) -> None:
         """Only an abort ends the wait for a message."""

@@ -39,6 +39,13 @@ class Job:
                 running.acquire(timeout=min(left, WAIT_SLICE))
         return self.ended
 
+    def wait(self, seconds: float) -> None:
+        """Raise the job's error, or `TimeoutError` if it does not end in time."""
+        if not (self.ended or self.ends_within(seconds)):
+            raise TimeoutError
+        if self.error:
+            raise self.error
+
     def _call_back(self) -> None:
         with contextlib.suppress(IndexError):  # Two threads may be emptying the list.
             while True:

@@ -129,11 +129,7 @@ class NativeConnection(Connection):
             from meshcore._util.serial_queue import SerialQueue
 
             self._waiter = SerialQueue("waiter")
-        waited = self._waiter.submit(work.wait, self.timeout)
-        if not waited.ends_within(self.seconds):
-            raise TimeoutError
-        if waited.error:
-            raise waited.error
+        self._waiter.submit(work.wait, self.timeout).wait(self.seconds)
 
     def set_timeout(self, timeout: timedelta) -> None:
         try:
