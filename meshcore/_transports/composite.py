@@ -17,7 +17,6 @@ from meshcore._torch import stores
 from meshcore._transports.blocking import TransportConnection
 from meshcore._transports.parts import Part, make_part, own_timeout
 from meshcore._util.formatting import format_list, format_ranks
-from meshcore._util.threads import is_own_thread
 from meshcore.backend import Backend, CompositeBackend, GroupSpec, Options, Transport
 from meshcore.errors import BackendUnavailableError, DeviceError
 
@@ -30,14 +29,9 @@ class CompositeConnection(TransportConnection):
     ) -> None:
         super().__init__(backend, spec, transport)
         self._parts = parts
-        self._driver = catalog.driver_of(backend, spec.device.type)
 
     def backends(self) -> list[Backend]:
         return [self.backend, *(part.group.backend for part in self._parts)]
-
-    def bind_own_thread(self) -> None:
-        if self._on_device and is_own_thread():
-            self._driver.bind_device(self.spec.device)
 
     def shutdown(self) -> None:
         super().shutdown()
@@ -55,8 +49,6 @@ class CompositeConnection(TransportConnection):
 
 
 def connect_composite(backend: CompositeBackend, spec: GroupSpec, connect: _Connect) -> Connection:
-    if spec.device.index is not None:
-        catalog.driver_of(backend, spec.device.type).bind_device(spec.device)
     parts: list[Part] = []
     with contextlib.ExitStack() as on_failure:
 

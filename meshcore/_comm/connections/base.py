@@ -11,6 +11,7 @@ import torch
 from meshcore._comm.connections.cpu_side import CpuSide
 from meshcore._comm.staging import Staging
 from meshcore._diagnosis.status import Call
+from meshcore._plugins.catalog import driver_of
 from meshcore._util.threads import is_own_thread
 from meshcore.backend import Backend, GroupSpec
 
@@ -40,6 +41,7 @@ class Connection(ABC):
     def __init__(self, backend: Backend, spec: GroupSpec) -> None:
         self.backend = backend
         self.spec = spec
+        self._driver = driver_of(backend, spec.device.type)
         self.timeout, self.seconds = spec.timeout, spec.timeout.total_seconds()
         #: The first call that failed in the background, and why. Later calls could get its data.
         self.failure: tuple[Call, BaseException] | None = None
@@ -56,7 +58,7 @@ class Connection(ABC):
     def bind_own_thread(self) -> None:
         """Make this rank's device current, if meshcore owns the calling thread."""
         if self.spec.device.index is not None and is_own_thread():
-            self.backend.bind_device(self.spec.device)
+            self._driver.bind_device(self.spec.device)
 
     def backends(self) -> list[Backend]:
         """The group's own backend, and those of its parts."""
