@@ -193,12 +193,12 @@ class Communicator:
             from meshcore._comm.compiled.traced import TracedCalls  # It imports the compiler.
 
             return TracedCalls(self._handle, self)
-        from meshcore._comm.gradients import take_warning
-
         # A leaf, such as a parameter that is broadcast, has no autograd history to lose.
-        in_graph = is_grad_enabled() and getattr(t, "grad_fn", None) is not None
-        if in_graph and (message := take_warning(operation)):
-            warnings.warn(message, stacklevel=3)
+        if is_grad_enabled() and getattr(t, "grad_fn", None) is not None:
+            from meshcore._comm.gradients import take_warning
+
+            if message := take_warning(operation):
+                warnings.warn(message, stacklevel=3)
         return self._calls
 
 
