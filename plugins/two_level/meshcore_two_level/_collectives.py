@@ -1,4 +1,4 @@
-"""`Collectives`: a group's operations over its parts, on tensors of the island's device."""
+"""`Collectives`: the operations that use the lanes, on tensors of the island's device."""
 
 from dataclasses import dataclass
 
@@ -26,9 +26,6 @@ class Collectives:
     island: Transport
     #: None with one island, or on a member that is on no lane.
     lane: Transport | None
-    #: All members, on the CPU. It carries what has one sender and one receiver. None if the island
-    #: can do that.
-    everyone: Transport | None
 
     def all_reduce(self, t: Tensor, op: str, timeout: float) -> None:
         if self.islands.count == 1:
@@ -59,20 +56,6 @@ class Collectives:
             self.island.reduce_scatter(out, t, op, timeout)
         else:
             self._run_by_member(_chunks.ReduceScatter, t, out, timeout, op)
-
-    def all_to_all(
-        self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int], timeout: float
-    ) -> None:
-        if self.islands.count == 1:
-            self.island.all_to_all(out, t, out_counts, in_counts, timeout)
-            return
-        assert self.everyone is not None
-        if t.is_cpu and out.is_cpu:
-            self.everyone.all_to_all(out, t, out_counts, in_counts, timeout)
-            return
-        arrived = torch.empty_like(out, device="cpu")
-        self.everyone.all_to_all(arrived, t.cpu(), out_counts, in_counts, timeout)
-        out.copy_(arrived)
 
     def _levels(self, kind: type, t: Tensor, timeout: float, more: tuple[object, ...]) -> Levels:
         call = f"{kind.__name__}{(t.numel(), t.dtype, *more)}"

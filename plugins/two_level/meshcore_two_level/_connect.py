@@ -16,7 +16,7 @@ _CPU = torch.device("cpu")
 def connect(spec: GroupSpec, connect_part: ConnectPart, inner: Any, outer: Any) -> Transport:
     """`inner` and `outer` are backend arguments."""
     islands, island = _connect_island(spec, connect_part, inner)
-    everyone = lane = None
+    everyone, lane = island, None
     if islands.count > 1 or spec.device != _CPU:
         everyone = connect_part("everyone", range(spec.size), _CPU, outer)
     if islands.count > 1 and islands.index < islands.lanes:
@@ -25,8 +25,7 @@ def connect(spec: GroupSpec, connect_part: ConnectPart, inner: Any, outer: Any) 
     held = [island.supports("all_reduce", dtype, "sum") for dtype in REDUCIBLE]
     held = spec.agree("dtypes", held, lambda rows: list(map(all, zip(*rows, strict=True))))
     dtypes = {dtype for dtype, by_all in zip(REDUCIBLE, held, strict=True) if by_all}
-    collectives = Collectives(islands, spec.device, island, lane, everyone)
-    return TwoLevelTransport(collectives, dtypes)
+    return TwoLevelTransport(Collectives(islands, spec.device, island, lane), everyone, dtypes)
 
 
 def _connect_island(
@@ -36,10 +35,11 @@ def _connect_island(
     # ROCm's devices are called "cuda" too, but RCCL and NCCL do not connect.
     kind = f"{spec.device.type} {'hip' if spec.device.type == 'cuda' and torch.version.hip else ''}"
     island = None
-    alike = Islands(spec.agree("kinds", kind, number_in_order), spec.rank)
-    if spec.device != _CPU and not spec.one_host:
-        with contextlib.suppress(BackendUnavailableError):
-            island = connect_part(f"kind{alike.own}", alike.neighbours, spec.device, backend)
+    if not spec.one_host:
+        alike = Islands(spec.agree("kinds", kind, number_in_order), spec.rank)
+        if spec.device != _CPU:
+            with contextlib.suppress(BackendUnavailableError):
+                island = connect_part(f"kind{alike.own}", alike.neighbours, spec.device, backend)
     place = kind if island else f"{kind} {spec.host}"
     islands = Islands(spec.agree("islands", place, number_in_order), spec.rank)
     name = f"island{islands.own}"

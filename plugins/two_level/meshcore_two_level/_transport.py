@@ -29,11 +29,16 @@ def _copy_on(device: torch.device, t: Tensor, *, is_read: bool = True) -> Iterat
 class TwoLevelTransport(Transport):
     """A member with an accelerator may also pass CPU tensors, as torch does for objects."""
 
-    def __init__(self, collectives: Collectives, dtypes: Collection[torch.dtype]) -> None:
-        """All islands can reduce `dtypes`."""
+    def __init__(
+        self, collectives: Collectives, everyone: Transport, dtypes: Collection[torch.dtype]
+    ) -> None:
+        """All islands can reduce `dtypes`.
+
+        `everyone` has all members, on the CPU. It carries what has one sender and one receiver.
+        """
         self._collectives, self._dtypes = collectives, dtypes
         self._islands, self._device = collectives.islands, collectives.device
-        self._everyone = collectives.everyone or collectives.island
+        self._everyone = everyone
         has_streams = self._device != _CPU and torch.accelerator.is_available()
         # On a shared stream, the order of these calls and other groups' would differ among ranks.
         self._stream = torch.Stream(self._device) if has_streams else None
@@ -84,7 +89,11 @@ class TwoLevelTransport(Transport):
     def all_to_all(
         self, out: Tensor, t: Tensor, out_counts: list[int], in_counts: list[int], timeout: float
     ) -> None:
-        self._into(self._collectives.all_to_all, out, t, out_counts, in_counts, timeout)
+        if self._islands.count == 1:
+            self._into(self._collectives.island.all_to_all, out, t, out_counts, in_counts, timeout)
+            return
+        with self._own_stream(), _copy_on(_CPU, out, is_read=False) as buffer:
+            self._everyone.all_to_all(buffer, t.cpu(), out_counts, in_counts, timeout)
 
     def gather(self, out: Tensor | None, t: Tensor, dst: int, timeout: float) -> None:
         if out is None:
