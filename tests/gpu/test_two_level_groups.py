@@ -20,13 +20,14 @@ from support.expect import assert_all_raise
 from support.on_nccl import OnNccl, needs_cuda
 from support.programs import ROOT
 from support.ranks import outcomes, run
-from support.shrinking import BROKEN, kill, meet, survive, wait_until
+from support.shrinking import BROKEN, kill, meet, survive
 from support.two_level import check_collectives, parts_of
 
 pytestmark = [needs_cuda, pytest.mark.shm]
 #: Without a build of the test device, as under `make test-gpu`, its ranks use the CPU.
 VENDOR = "acme" if importlib.util.find_spec("_acme") else "cpu"
 BACKEND_OF = {"cuda": "nccl", "acme": "acmeccl"}
+BACKEND_OF["cpu"] = "shm" if importlib.util.find_spec("meshcore_shm") else "gloo"
 
 
 def device_of(rank, kinds):
@@ -78,7 +79,7 @@ def test_fsdp_inside_each_kind_and_replicas_across(tmp_path):
             mesh_dim_names=("replica", "shard"),
             backend_override={"replica": "two_level"},
         )
-        assert mesh.comm("shard").backend == BACKEND_OF.get(kinds[rank], mesh.comm("shard").backend)
+        assert mesh.comm("shard").backend == BACKEND_OF[kinds[rank]]
         model = fully_shard(small_model(mesh.device), mesh=mesh)
         train(model, rank, 6, mesh.device)
         dcp.save(model.state_dict(), checkpoint_id=tmp_path)
@@ -154,15 +155,7 @@ def test_elastic_training_replaces_a_cuda_rank_with_a_cpu_rank():
     kinds = ["cuda", "cpu", "cuda", "cpu"]
 
     def main(index):
-        def hook(state, place):
-            if (index, place) == (2, 3):
-                kill()
-            if (state.world.size, place) == (2, 4):
-                elastic_jobs.flag("shrunk").touch()
-                elastic_jobs.await_newcomers(state.world)
-
-        if index == 3:
-            wait_until(elastic_jobs.flag("shrunk").exists)
+        hook = elastic_jobs.replace_one_of_three(index, 2, kill)
         how = {"device": kinds[index], "backend": "two_level", "snapshot_every": 1}
         return meshcore.elastic.run(**how)(elastic_jobs.train)("ddp", hook)
 

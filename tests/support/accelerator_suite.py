@@ -22,7 +22,7 @@ from support import elastic_jobs
 from support.expect import assert_all_raise
 from support.programs import ROOT, execute
 from support.ranks import outcomes, run
-from support.shrinking import BROKEN, freeze, kill, strike, wait_until
+from support.shrinking import BROKEN, freeze, kill, strike
 
 #: Times on a stand-in mean nothing, so `make test-nccl` asks for one round.
 SPEED_ROUNDS = int(os.environ.get("SPEED_ROUNDS", 41))
@@ -269,15 +269,7 @@ class Shrinking(Target):
         """The timeout is ten minutes, so only the proof of the death can free the survivors."""
 
         def main(index):
-            def hook(state, place):
-                if (index, place) == (victim, 3):
-                    kill()
-                if (state.world.size, place) == (2, 4):
-                    elastic_jobs.flag("shrunk").touch()
-                    elastic_jobs.await_newcomers(state.world)
-
-            if index == 3:
-                wait_until(elastic_jobs.flag("shrunk").exists)
+            hook = elastic_jobs.replace_one_of_three(index, victim, kill)
             how = {"device": self.device_type, "backend": self.backend, "snapshot_every": 1}
             return meshcore.elastic.run(**how)(elastic_jobs.train)(layout, hook)
 

@@ -174,6 +174,21 @@ def await_newcomers(world, count=1):
         wait_until(lambda: len(grow.waiting(state_of(world))) >= count)
 
 
+def replace_one_of_three(index, victim, fault):
+    """The hook of process `index`. Process 3 is the newcomer, and waits here for the shrink."""
+
+    def hook(state, place):
+        if (index, place) == (victim, 3):
+            fault()
+        if (state.world.size, place) == (2, 4):
+            flag("shrunk").touch()
+            await_newcomers(state.world)
+
+    if index == 3:
+        wait_until(flag("shrunk").exists)
+    return hook
+
+
 def with_newcomers(size, newcomers, main, *, env=lambda index: {}, master="127.0.0.1", **how):
     """Outcomes of `main(index)`. The processes from index `size` on have `MESHCORE_JOIN` set."""
     port = free_port()

@@ -11,13 +11,12 @@ from meshcore import elastic
 from meshcore._util.exits import ABORT_CODE
 from support.elastic_jobs import (
     assert_trained,
-    await_newcomers,
-    flag,
+    replace_one_of_three,
     train,
     values,
     with_newcomers,
 )
-from support.shrinking import freeze, wait_until
+from support.shrinking import freeze
 
 pytestmark = pytest.mark.slow
 
@@ -35,15 +34,7 @@ def lines(report):
 )
 def test_a_stuck_rank_is_ended_and_replaced(fault, victim, code, tmp_path):
     def main(index):
-        def hook(state, place):
-            if (index, place) == (victim, 3):
-                fault()
-            if (state.world.size, place) == (2, 4):
-                flag("shrunk").touch()
-                await_newcomers(state.world)
-
-        if index == 3:
-            wait_until(flag("shrunk").exists)
+        hook = replace_one_of_three(index, victim, fault)
         return elastic.run(snapshot_every=1)(train)("fsdp", hook)
 
     found = with_newcomers(3, 1, main, env=watched(tmp_path / "report"), any_code=True)
