@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.on_nccl import needs_cuda
+from support.on_nccl import fail_device, needs_cuda
 from support.ranks import on_ranks, run
 
 pytestmark = needs_cuda
@@ -141,6 +141,15 @@ def test_random_numbers_depend_on_the_devices_generator_alone(rank):
     torch.cuda.set_rng_state(on_device)
     assert torch.rand(4, device="cuda").tolist() == first != second
     assert torch.equal(torch.get_rng_state(), on_cpu)
+
+
+@on_ranks(1)
+def test_after_a_failed_assertion_even_queries_fail(rank):
+    event = finished_event()
+    fail_device()
+    for call in (event.query, event.record, torch.cuda.is_current_stream_capturing):
+        with pytest.raises(torch.AcceleratorError, match="assert"):
+            call()
 
 
 @on_ranks(1)

@@ -26,6 +26,13 @@ def on_separate_hosts(rank):
     return {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
+def fail_device():
+    """Fail an assertion on the device, as an index that is out of range does."""
+    with pytest.raises(torch.AcceleratorError):  # noqa: PT012
+        torch._assert_async(torch.zeros(1, device="cuda"))
+        torch.cuda.synchronize()
+
+
 def wait_for(path):
     """Ranks signal one another by files, which no fault of a group can disturb."""
     while not path.exists():

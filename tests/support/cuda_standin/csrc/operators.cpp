@@ -268,6 +268,14 @@ void run_nan_check(const OperatorHandle&, Stack* stack) {
   });
 }
 
+// torch's kernel asserts on the device that the one element is not zero.
+void run_assertion(const OperatorHandle&, Stack* stack) {
+  const Tensor tensor = torch::jit::pop(*stack).toTensor();
+  standin::enqueue(c10::cuda::getCurrentCUDAStream(), [value = on_host(tensor)] {
+    if (!value.is_nonzero()) standin::fail_assertion();
+  });
+}
+
 bool launches_kernel(const OperatorHandle& op) {
   const std::string& name = op.schema().name();
   const auto& results = op.schema().returns();
@@ -299,6 +307,7 @@ extern "C" void standin_replace_kernels() {
     if (op && launches_kernel(*op)) replace_kernel<run_kernel>(name);
   }
   replace_kernel<run_copy>({"aten::copy_", ""});
+  replace_kernel<run_assertion>({"aten::_assert_async", ""});
   replace_kernel<run_nan_check>({"c10d::check_for_nan", ""});
 
   auto& context = at::globalContext();  // These paths have no CPU kernels.

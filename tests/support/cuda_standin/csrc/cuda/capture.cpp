@@ -142,6 +142,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      unsigned long long* id, cudaGraph_t* graph,
                                      const cudaGraphNode_t**, const cudaGraphEdgeData**,
                                      size_t* dependency_count) {
+  if (has_failed_assertion()) return fail(cudaErrorAssert);
   const auto capture = capture_of(stream);
   std::unique_lock lock(capture_mutex);
   *status = capture ? capture->status : cudaStreamCaptureStatusNone;
