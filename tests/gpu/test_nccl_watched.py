@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import meshcore
-from support.on_nccl import NEW_ENGINE, OnNccl
+from support.on_nccl import NEW_ENGINE, OnNccl, fail_device
 from support.watched import watched
 from support.watched_suite import Watched, stall
 
@@ -107,6 +107,38 @@ class TestWatched(OnNccl, Watched):
             entry = job.until(job.entries)[0]
         assert (entry["kind"], entry["ranks"], entry["step"]) == ("nan", [1], 3), entry
         assert entry["where"][0]["function"] == "main"
+
+    @pytest.mark.parametrize("moment", ["before the call", "as it returns", "before the wait"])
+    def test_faults_of_a_device_that_the_recorder_meets_first(self, moment):
+        def main(rank):
+            t = self.begin()
+            dist.all_reduce(t)
+            t.item()
+            current_stream = torch.accelerator.current_stream
+
+            def fail_first(device=None):
+                torch.accelerator.current_stream = current_stream
+                fail_device()
+                return current_stream(device)
+
+            if (rank, moment) == (1, "before the call"):
+                fail_device()
+            if (rank, moment) == (1, "as it returns"):
+                torch.accelerator.current_stream = fail_first
+            work = dist.all_reduce(t, async_op=moment == "before the wait")
+            if work:
+                if rank == 1:
+                    fail_device()
+                work.wait()
+            dist.all_reduce(t)
+            t.item()
+
+        with watched(3, main, self.env(3), warn_after=30) as job:
+            entry = job.until(job.entries)[0]
+            # NCCL's watchdog may meet the error too, and then aborts the process.
+            assert entry["kind"] in ("ended", "died"), job.log()
+            assert entry["ranks"] == [1], job.log()
+            assert "the watchdog has failed" not in job.log()
 
     def test_faults_leave_a_stuck_devices_tensors_readable_on_another_stream(self, tmp_path):
         def main(rank):

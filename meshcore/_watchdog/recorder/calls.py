@@ -75,7 +75,7 @@ class Call:
         try:
             self.tracker.issue(self, work)
         except Exception as error:
-            self.tracker.on_error(error)
+            self.tracker.handle_error(error, self)
 
     def failed(self, error: BaseException) -> None:
         self.tracker.reject(self, error)
@@ -99,7 +99,7 @@ class Tracker:
     """Safe on any thread. It takes no lock, so a signal handler cannot deadlock in it."""
 
     def __init__(self, words: Any, on_error: Callable[[Exception], None]) -> None:
-        self.words, self.on_error = words, on_error
+        self.words, self._on_error = words, on_error
         #: By serial.
         self.pending: dict[int, Call] = {}
         #: By the id of their `Work`.
@@ -153,6 +153,13 @@ class Tracker:
     def fail(self, call: Call, error: BaseException | None, state: int = FAILED) -> None:
         self.last_failure = monotonic_ns(), id(error)
         self.end(call, state)
+
+    def handle_error(self, error: Exception, call: Call | None = None) -> None:
+        """A failed device raises in whatever uses it next, which is no fault of the recorder's."""
+        if not isinstance(error, torch.AcceleratorError):
+            self._on_error(error)
+        elif call:
+            self.fail(call, error)
 
     def end(self, call: Call, state: int) -> None:
         if self.pending.pop(call.serial, None) is None:

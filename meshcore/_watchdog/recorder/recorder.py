@@ -126,7 +126,7 @@ class Recorder:
                 self._batches[group].append(call)
             return call
         except Exception as error:
-            self._on_error(error)
+            self.tracker.handle_error(error)
             return None
 
     def returned(self, work: Any) -> None:
@@ -149,6 +149,7 @@ class Recorder:
     def enter_transport(
         self, name: str, call: tuple[str, int, int | None, int | None], tensor: Any, seconds: float
     ) -> Call | None:
+        first = None
         try:
             known = self._by_name.get(name)
             operation, _, dst, src = call
@@ -156,7 +157,6 @@ class Recorder:
                 return None
             ends = [("send", dst), ("recv", src)]
             parts = [(kind, peer) for kind, peer in ends if peer is not None] or [(operation, -1)]
-            first = None
             for kind, peer in parts:
                 channel = self._channel(known, None, kind, peer, True)
                 if channel is None or (channel.on_stream and channel.is_capturing()):
@@ -170,7 +170,7 @@ class Recorder:
                 first = first or entered
             return first
         except Exception as error:
-            self._on_error(error)
+            self.tracker.handle_error(error, first)
             return None
 
     def enter_rendezvous(
@@ -232,7 +232,7 @@ class Recorder:
         try:
             self.tracker.end_wait(call, error)
         except Exception as own:
-            self._on_error(own)
+            self.tracker.handle_error(own, call)
 
     def assume_wait(self, work: Any) -> None:
         if call := self.tracker.by_work.get(id(work)):
