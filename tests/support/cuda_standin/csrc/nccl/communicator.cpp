@@ -123,7 +123,12 @@ ncclResult_t ncclCommShrink(ncclComm_t parent, int* excluded, int count, ncclCom
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (!comm) return ncclSuccess;
   comm->aborted = true;
-  return at_group_end([comm] { return release(comm); });
+  return at_group_end([comm] {
+    const ncclResult_t result = release(comm);
+    // Real NCCL goes on to free its resources, while the streams already run again.
+    if (const char* delay = getenv("STANDIN_ABORT_MS")) usleep(1000 * atoi(delay));
+    return result;
+  });
 }
 
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int) { return ncclCommAbort(comm); }
