@@ -1,5 +1,6 @@
 """`init(survive=True)` on NCCL: survivors are freed at the timeout, wherever they wait."""
 
+import contextlib
 import os
 import runpy
 import time
@@ -12,8 +13,9 @@ import torch.distributed as dist
 
 import meshcore
 from meshcore_nccl import NcclOptions
+from meshcore_nccl._engines import engine
 from support.expect import assert_all_raise
-from support.on_nccl import OnNccl, on_separate_hosts, wait_for
+from support.on_nccl import NEW_ENGINE, OnNccl, on_separate_hosts, wait_for
 from support.programs import ROOT, blocks
 from support.ranks import outcomes, run
 from support.shrinking import BROKEN, fails, kill, strike, survive
@@ -52,6 +54,33 @@ class TestSurvivors(OnNccl):
         usual = self.env_with(3, **{MODE: 2 if route == "variable" else 1})
         env = on_separate_hosts if route == "network" else usual
         assert survive(3, main, [culprit], env=env) == [(2, 2)] * 2
+
+    @pytest.mark.skipif(not NEW_ENGINE, reason="the old engine's abort joins no thread")
+    def test_in_a_call_made_while_torch_is_still_aborting(self):
+        """A second abort hangs the call only at times, so the test also looks for that abort."""
+
+        def main(rank):
+            abort, errors_at_abort = engine().abort, []
+
+            def note_abort(native):
+                errors_at_abort.append(native.get_error().name)
+                abort(native)
+
+            engine().abort = note_abort
+            world = meshcore.init(timeout=TIMEOUT, survive=True)
+            count_ranks()
+            strike(world, kill, 2)
+            with contextlib.suppress(*BROKEN):  # The error may come before the call.
+                count_ranks()
+            fails(train_until_it_fails)
+            size = world.shrink().size
+            assert set(errors_at_abort) <= {"SUCCESS"}
+            return size, count_ranks()
+
+        def env(rank):
+            return on_separate_hosts(rank) | {"STANDIN_ABORT_MS": 500}
+
+        assert survive(3, main, [2], env=env) == [(2, 2)] * 2
 
     def test_in_the_first_call_of_a_group_that_torch_made(self):
         def main(rank):

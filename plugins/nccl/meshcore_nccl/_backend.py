@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from meshcore import GroupSpec, NativeBackend, Options
-from meshcore_nccl._engines import native_class, uses_new_engine
+from meshcore_nccl._engines import engine, native_class, uses_new_engine
 from meshcore_nccl._options import NcclOptions
 
 if TYPE_CHECKING:
@@ -108,6 +108,18 @@ class NcclBackend(NativeBackend):
         if spec.options.lazy or spec.options.blocking is False:
             group.allreduce([torch.zeros(1, device=spec.device)]).wait()
             torch.cuda.current_stream(spec.device).synchronize()
+
+    def abort(self, native: Any) -> None:
+        """Leave the abort to the new engine if that has found the failure itself.
+
+        `abort` and the script's next call would both join the watchdog's thread while it aborts,
+        and the second would never return. A lazy group's other communicators still need the abort.
+        """
+        from meshcore_nccl._error_handling import aborts_only
+
+        is_eager = uses_new_engine() and type(getattr(native, "wrapped_pg", native)) is engine()
+        if not (is_eager and aborts_only() and self.failure(native)):
+            native.abort()
 
     def failure(self, native: Any) -> Exception | None:
         """torch records the error before it aborts. After the abort the stream has wrong values."""
