@@ -113,7 +113,7 @@ class NcclBackend(NativeBackend):
         """Leave the abort to the new engine if that has found the failure itself.
 
         `abort` and the script's next call would both join the watchdog's thread while it aborts,
-        and the second would never return. A lazy group's other communicators still need the abort.
+        and one of them could wait for ever. A lazy group's other communicators need the abort.
         """
         from meshcore_nccl._error_handling import aborts_only
 
